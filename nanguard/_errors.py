@@ -1,0 +1,53 @@
+"""nanguard's exceptions."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nanguard.report import Report
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class NanguardError(Exception):
+    """The base of every exception that nanguard raises."""
+
+    __module__ = "nanguard"
+
+
+class NumericalInstabilityException(NanguardError, FloatingPointError):
+    """A checked value held NaN or Inf.
+
+    Attributes:
+        report: What went wrong, and where. It survives pickling.
+        inputs: The failing call's `(args, kwargs)`, or None if they are gone.
+    """
+
+    __module__ = "nanguard"
+
+    def __init__(self, report: Report, inputs: Inputs | None = None) -> None:
+        super().__init__(str(report))
+        self.report = report
+        self.inputs = inputs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report,)  # inputs may be huge, and live on a device
+
+
+class UsageError(NanguardError, ValueError, TypeError):
+    """nanguard was given something that it cannot use; the message says what to do."""
+
+
+class CannotReplay(NanguardError):
+    """Diagnosis cannot go on; the message becomes the report's `reason`."""
+
+
+def nearest(word: str, choices: Iterable[str], most: int = 5) -> str:
+    """List the choices that look most like `word`, for an error message."""
+    choices = list(dict.fromkeys(choices))
+    listed = ", ".join(difflib.get_close_matches(word, choices, n=most, cutoff=0.0))
+    more = f" (and {len(choices) - most} more)" if len(choices) > most else ""
+    return (listed or "none") + more

@@ -1,0 +1,67 @@
+"""Names pytree leaves as users write them, and matches globs against those names."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+NamedLeaves = list[tuple[str, Any]]
+
+
+def named_leaves(root: str, tree: Any) -> NamedLeaves:
+    """Return each leaf with its path, such as `state.params['dense']`."""
+    return list(_walk(root, tree))
+
+
+def _walk(root: str, tree: Any) -> Iterator[tuple[str, Any]]:
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable):
+        path = root + jax.tree_util.keystr(keys)
+        if _is_nnx_variable(leaf):  # its one child is `.value`, which users do not write
+            for inner_keys, inner in jax.tree.leaves_with_path(leaf):
+                yield path + jax.tree_util.keystr(inner_keys[1:]), inner
+        else:
+            yield path, leaf
+
+
+def _is_nnx_variable(node: Any) -> bool:
+    return _is_nnx_variable_type(type(node))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _is_nnx_variable_type(cls: type) -> bool:
+    return any(c.__name__ == "Variable" and c.__module__.startswith("flax.") for c in cls.__mro__)
+
+
+def named_arguments(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[str, Any]]:
+    """Pair each argument with its parameter's name, in the order that JAX flattens them."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    names += [f"{rest}[{i}]" for i in range(len(args) - len(names))]
+    return [*zip(names, args, strict=False), *sorted(kwargs.items())]
+
+
+def argument_leaves(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> NamedLeaves:
+    return [leaf for name, arg in named_arguments(fn, args, kwargs) for leaf in _walk(name, arg)]
+
+
+def matches(path: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches `path` or a subtree that holds it. Only `*` and `?` are special."""
+    return any(_pattern(glob).match(path) for glob in globs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _pattern(glob: str) -> re.Pattern[str]:
+    body = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
+    either_quote = re.sub("['\"]", "['\"]", body)
+    return re.compile(either_quote + r"(?:$|[.\[/])", re.DOTALL)

@@ -1,0 +1,145 @@
+"""Renders reports as text: the cause first, on one screen."""
+
+from __future__ import annotations
+
+import math
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from nanguard.report import ArraySummary, Origin, Report
+
+_WIDTH = 100
+_MARGIN = " " * 11
+_ARRAYS_SHOWN = 3
+_SHARDS_SHOWN = 4
+_KINDS = {"nan": "NaN", "inf": "Inf"}
+_INFIX = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "rem": "%"}
+
+
+def format_report(report: Report) -> str:
+    lines = [headline(report), ""]
+    if report.origin is None:
+        lines += _section("Origin", f"not found, because {report.reason}")
+    else:
+        lines += _origin_lines(report.origin)
+    if report.verdict == "compiled_only":
+        lines += _section("Verdict", "only the compiled step fails; op by op it is finite")
+    if report.trail:
+        lines += _section("Trail", " -> ".join(_trail_steps(report)))
+    if report.hint:
+        lines += _section("Hint", report.hint)
+    for what_if in report.what_ifs:
+        outcome = "finite" if what_if.finite else "still fails"
+        lines += _section("Tried", f"{outcome} {what_if.change}")
+    lines.append("")
+    lines += [textwrap.indent(str(array), "  ") for array in report.arrays[:_ARRAYS_SHOWN]]
+    if len(report.arrays) > _ARRAYS_SHOWN:
+        lines.append(f"  ... and {len(report.arrays) - _ARRAYS_SHOWN} more (exc.report.arrays)")
+    return "\n".join(lines).rstrip()
+
+
+def headline(report: Report) -> str:
+    if any(array.nan for array in report.arrays):
+        kind = "NaN"
+    else:
+        kind = "Inf" if report.arrays else "NaN or Inf"
+    step = "" if report.step is None else f" at step {report.step}"
+    context = f" ({report.context})" if report.context else ""
+    return f"{kind} in {report.function}{step}{context}"
+
+
+def format_summary(array: ArraySummary) -> str:
+    parts = (array.path, type_name(array), f"rank {array.rank}", array.residency)
+    lines = ["  ".join(part for part in parts if part)]
+    if array.finite is not None:
+        infs = (array.posinf or 0) + (array.neginf or 0)
+        counts = f"    {array.nan} NaN, {infs} Inf, {array.finite} finite"
+        if array.finite:
+            names = ("min", "max", "mean", "std")
+            counts += ": " + "  ".join(f"{name} {_number(getattr(array, name))}" for name in names)
+        if array.first_bad:
+            counts += f"; first bad at {list(array.first_bad)}"
+        lines.append(counts)
+    if array.bad_shards:
+        shards = [f"{shard.device} {shard.index}" for shard in array.bad_shards[:_SHARDS_SHOWN]]
+        hidden = len(array.bad_shards) - len(shards)
+        lines.append(f"    bad shards: {', '.join(shards)}" + (f", {hidden} more" * bool(hidden)))
+    return "\n".join(lines)
+
+
+def type_name(array: ArraySummary) -> str:
+    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+
+
+def place(file: str | None, line: int | None) -> str:
+    return f"{os.path.basename(file)}:{line}" if file else "an unknown line"
+
+
+def _section(title: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        text,
+        _WIDTH,
+        initial_indent=f"  {title:<9}",
+        subsequent_indent=_MARGIN,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _origin_lines(origin: Origin) -> list[str]:
+    if origin.input is not None:
+        kind = _KINDS.get(origin.kind, origin.kind)
+        lines = _section("Origin", f"argument {origin.input} already held {kind}")
+    else:
+        lines = _section("Origin", _operation_place(origin))
+    if origin.source:
+        lines.append(f"{origin.line:>8} | {origin.source}")
+    if origin.result is not None:
+        lines.append(_MARGIN + _culprit_element(origin, origin.result))
+    return lines
+
+
+def _operation_place(origin: Origin) -> str:
+    relation = "backward pass of" if origin.phase == "backward" else "at"
+    text = f"{origin.primitive}, {relation} {place(origin.file, origin.line)}"
+    if origin.scope:
+        text += f" (scope {origin.scope})"
+    if origin.iterations:
+        text += ", loop iteration " + " > ".join(map(str, origin.iterations))
+    if origin.grid_index:
+        text += f", grid index {list(origin.grid_index)}"
+    return text
+
+
+def _culprit_element(origin: Origin, result: ArraySummary) -> str:
+    values: Sequence[str] = [_number(value) for value in origin.values]
+    if origin.input is not None:
+        text = origin.kind
+    elif len(values) == 2 and origin.primitive in _INFIX:
+        text = f"{values[0]} {_INFIX[origin.primitive]} {values[1]} = {origin.kind}"
+    else:
+        values = values or [type_name(operand) for operand in origin.operands[:4]]
+        text = f"{origin.primitive}({', '.join(values)}) = {origin.kind}"
+    if not result.shape:
+        return f"{text} in {result.dtype}"
+    size = math.prod(result.shape)
+    bad = size - (result.finite or 0)
+    return f"{text} at {list(origin.index)}; {bad} of {size} elements of {type_name(result)}"
+
+
+def _trail_steps(report: Report) -> Iterator[str]:
+    kind = report.origin.kind if report.origin else report.trail[0].kind
+    yield kind
+    for step in report.trail:
+        change = f" makes {_KINDS.get(step.kind, step.kind)}" if step.kind != kind else ""
+        kind = step.kind
+        yield f"{step.primitive} ({place(step.file, step.line)}){change}"
+    if report.arrays:
+        yield report.arrays[0].path if len(report.arrays) == 1 else f"{len(report.arrays)} arrays"
+
+
+def _number(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
