@@ -55,9 +55,41 @@ def argument_leaves(
     return [leaf for name, arg in named_arguments(fn, args, kwargs) for leaf in _walk(name, arg)]
 
 
+def with_leaves(root: str, tree: Any, replacements: Mapping[str, Any]) -> Any:
+    """Copy a tree, replacing the leaves at the given paths."""
+    leaves = [replacements.get(path, leaf) for path, leaf in _walk(root, tree)]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def with_argument_leaves(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    replacements: Mapping[str, Any],
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    named = named_arguments(fn, args, kwargs)
+    values = [with_leaves(name, value, replacements) for name, value in named]
+    return tuple(values[: len(args)]), dict(zip(sorted(kwargs), values[len(args) :], strict=True))
+
+
+def assign_in_place(root: str, tree: Any, replacements: Mapping[str, Any]) -> None:
+    """Set the contents of the Refs and NNX variables at the given paths."""
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable):
+        path = root + jax.tree_util.keystr(keys)
+        if path in replacements and isinstance(leaf, jax.Ref):
+            leaf[...] = replacements[path]
+        elif path in replacements and _is_nnx_variable(leaf):
+            leaf.set_value(replacements[path])
+
+
 def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob matches `path` or a subtree that holds it. Only `*` and `?` are special."""
     return any(_pattern(glob).match(path) for glob in globs)
+
+
+def matches_name(name: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches a function's qualified name, or its last part."""
+    return matches(name, globs) or matches(name.rpartition(".")[2], globs)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,15 +15,31 @@ from nanguard._moments import Moments
 from nanguard.report import ArraySummary, Shard
 
 _DEVICES_NAMED = 4
+_EXCERPT_SIZE = 64
 
 
 def as_array(leaf: Any) -> Any:
     """Return something with a shape and a dtype, or None if the leaf is no number or array."""
-    if isinstance(leaf, jax.Ref) and not isinstance(leaf, jax.core.Tracer):
-        return leaf[...]
     if isinstance(leaf, bool | int | float | complex | np.generic):
         leaf = np.asarray(leaf)
     return leaf if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else None
+
+
+def read_refs(leaves: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Replace each Ref among some named leaves with its contents."""
+    return [(path, leaf[...] if isinstance(leaf, jax.Ref) else leaf) for path, leaf in leaves]
+
+
+def excerpt(array: Any) -> str:
+    """The values as text, with the middle of a long array left out."""
+    if is_deleted(array) or not getattr(array, "is_fully_addressable", True):
+        return f"<{residency(array)}>"
+    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        array = jax.random.key_data(array)
+    values = np.asarray(array)
+    if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
+        values = values.astype(np.float32)  # numpy cannot format bfloat16 or float8
+    return np.array2string(values, threshold=_EXCERPT_SIZE, edgeitems=3, max_line_width=100)
 
 
 def is_inexact(leaf: Any) -> bool:
@@ -35,6 +52,14 @@ def is_inexact(leaf: Any) -> bool:
 
 def is_deleted(leaf: Any) -> bool:
     return _is_on_device(leaf) and leaf.is_deleted()
+
+
+def is_in_host_memory(array: Any) -> bool:
+    """Whether numpy can read the whole array without a copy."""
+    if not isinstance(array, jax.Array):
+        return True
+    device, *others = array.sharding.device_set
+    return not others and (device.platform == "cpu" or array.sharding.memory_kind == "pinned_host")
 
 
 def device_name(device: Any) -> str:

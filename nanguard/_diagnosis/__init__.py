@@ -1,0 +1,1 @@
+"""Replays a failed call to find where its NaN or Inf was born."""

@@ -1,0 +1,144 @@
+"""From a failed call to a verdict: replay op by op, then compiled, and say what they show."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from nanguard._diagnosis import hints, origin
+from nanguard._diagnosis.budget import Budget, OutOfTime
+from nanguard._diagnosis.replay import Birth, ReturnsConstant, Search
+from nanguard._diagnosis.tagger import Sinks
+from nanguard._errors import CannotReplay
+from nanguard._program.ir import Op, Program, Var
+from nanguard._program.trace import Trace
+from nanguard._screen import Rules
+from nanguard.report import Origin, TrailStep
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The part of a report that diagnosis fills in, and the birth with its arrays."""
+
+    verdict: str = "undiagnosed"
+    reason: str | None = None
+    origin: Origin | None = None
+    trail: tuple[TrailStep, ...] = ()
+    hint: str | None = None
+    birth: Birth | None = None
+    inf_was_given: bool = False  # it was written, or came in; no arithmetic made it
+
+
+_CONSTANT = Finding(
+    reason="the bad value is a constant that the function returns as it is", inf_was_given=True
+)
+
+
+class NotReproducible(CannotReplay):
+    """The same program on the same inputs was finite the second time."""
+
+
+def explain(find: Callable[[], Finding]) -> Finding:
+    """Run a diagnosis. However that ends, the user's failure is still reported."""
+    try:
+        with undisturbed():
+            return find()
+    except NotReproducible as error:
+        hint = (
+            "A fault that comes and goes points to flaky hardware, or to a kernel that is not "
+            "deterministic. If it returns on the same device, take that device out of service."
+        )
+        return Finding(verdict="not_reproducible", reason=str(error), hint=hint)
+    except CannotReplay as error:
+        return Finding(reason=str(error))
+    except KeyboardInterrupt:
+        return Finding(reason="diagnosis was interrupted")
+    except Exception as error:
+        return Finding(reason=f"nanguard's replay failed with {brief(error)}")
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Suspend the user's strictness settings, which nanguard's own arithmetic would trip."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
+        yield
+
+
+def brief(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
+
+
+def blame(
+    trace: Trace,
+    inputs: Sequence[Any],
+    sinks: Sinks,
+    rules: Rules,
+    budget: Budget,
+    confirm_repeatable: Callable[[], None],
+) -> Finding:
+    """Find what made the sinks bad. `confirm_repeatable` raises if the real step is now finite."""
+    if not sinks:
+        return _CONSTANT
+    legal_inf = [rules.allows_inf(path) for path in trace.input_paths]
+    search = Search(trace.for_replay, inputs, legal_inf, sinks, budget)
+    try:
+        if birth := search.run(compiled=False):
+            return _finding(trace, search, birth)
+        op_by_op_fails = search.reached_sink
+        confirm_repeatable()
+        birth = search.run(compiled=True)
+    except ReturnsConstant:
+        return _CONSTANT
+    except OutOfTime as error:
+        raise CannotReplay(f"{error}{origin.describe_focus(search.focus)}") from None
+    except KeyboardInterrupt:
+        narrowed = origin.describe_focus(search.focus)
+        raise CannotReplay(f"diagnosis was interrupted{narrowed}") from None
+    if birth:
+        return dataclasses.replace(_finding(trace, search, birth), verdict="compiled_only")
+    if op_by_op_fails:
+        raise CannotReplay("the replays of this step disagree with each other")
+    if not trace.compiled:
+        raise CannotReplay(
+            "a replay is finite: the function may use numpy, host randomness or outside state"
+        )
+    reason = "the step fails each time, but is finite op by op and when compiled with probes"
+    return Finding(verdict="compiled_only", reason=reason)
+
+
+def _finding(trace: Trace, search: Search, birth: Birth) -> Finding:
+    source = birth.path[-1]
+    trail = origin.trail(search.program, birth, search.sinks)
+    if isinstance(source, Var):
+        found = origin.describe(birth, trace.input_paths[search.program.inputs.index(source)])
+        passed_on = origin.is_only_passed_on(search.program, birth, search.sinks)
+        return Finding("input", None, found, trail, hints.for_input(found), birth, passed_on)
+    assert isinstance(source, Op)
+    found = origin.describe(birth, None)
+    if birth.written:
+        hint = hints.for_constant(found)
+    else:
+        differentiated = _differentiated(trace.for_replay, source)
+        values = origin.operand_values(birth)
+        hint = hints.for_operation(found, values, birth.result.dtype, differentiated)
+    return Finding("computed", None, found, trail, hint, birth, birth.written)
+
+
+def _differentiated(program: Program, source: Op) -> frozenset[str]:
+    """The primitives whose derivative a backward operation belongs to."""
+    if not source.backward:
+        return frozenset()
+    forward = [op for op in program.walk() if not op.backward]
+    exact = [op for op in forward if op.site.calls == source.site.calls]
+    same_call = exact or [op for op in forward if op.site.user_calls == source.site.user_calls]
+    return frozenset(op.name for op in same_call)

@@ -1,0 +1,54 @@
+"""The time that one diagnosis may take."""
+
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from nanguard._errors import CannotReplay
+
+_NOTICE_AFTER = 5.0  # seconds
+_CHECKS_PER_VOTE = 64
+
+
+class OutOfTime(CannotReplay):
+    pass
+
+
+class Budget:
+    def __init__(self, seconds: float = math.inf) -> None:
+        self._seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._checks = 0
+
+    def check(self) -> None:
+        """Raise if the time is up. Processes vote, as one that stopped alone would hang the rest."""
+        expired = time.monotonic() > self._deadline
+        if jax.process_count() > 1:
+            self._checks += 1
+            if self._checks % _CHECKS_PER_VOTE:
+                return
+            expired = bool(multihost_utils.process_allgather(np.array(expired)).any())
+        if expired:
+            raise OutOfTime(f"diagnosis passed diagnose_timeout={self._seconds:g} seconds")
+
+    @contextlib.contextmanager
+    def announced(self, function: str) -> Iterator[None]:
+        """Say on stderr what the wait is for, once it grows long."""
+        message = (
+            f"nanguard: NaN or Inf in {function}; looking for its origin for up to "
+            f"{self._seconds:g} s. Ctrl-C gives the report so far.\n"
+        )
+        timer = threading.Timer(_NOTICE_AFTER, lambda: sys.stderr.write(message))
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()

@@ -1,0 +1,156 @@
+"""Describes a birth in the report's terms: the origin, and the trail from it."""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard import _json, _source, _statistics, _text
+from nanguard._diagnosis import rules
+from nanguard._diagnosis.replay import Birth, Path
+from nanguard._program.ir import Atom, Loop, Op, Program, Var
+from nanguard.report import Frame, Origin, TrailStep
+
+_TRAIL_LENGTH = 5
+
+
+def describe(birth: Birth, input_path: str | None) -> Origin:
+    index = _statistics.unravel(birth.flat_index, birth.result.shape)
+    kind = _kind(birth)
+    result = _statistics.summarize_leaf(input_path or "result", birth.result)
+    op = birth.path[-1]
+    if not isinstance(op, Op):
+        return Origin(kind=kind, input=input_path, index=index, result=result)
+    frame = op.site.user_frame
+    operands = [(f"operand[{i}]", operand) for i, operand in enumerate(birth.operands)]
+    iterations, grid_index = _loop_positions(birth.path)
+    return Origin(
+        kind=kind,
+        primitive=op.name,
+        phase="backward" if op.backward else "forward",
+        file=frame.file if frame else None,
+        line=frame.line if frame else None,
+        source=_source.source_line(frame) if frame else None,
+        stack=op.site.stack,
+        scope=op.site.scope,
+        iterations=iterations,
+        index=index,
+        grid_index=grid_index,
+        operands=tuple(_statistics.summarize_leaf(*operand) for operand in operands),
+        result=result,
+        values=tuple(_json.strict(operand_values(birth))),
+    )
+
+
+def describe_focus(focus: Path) -> str:
+    """Say how far a search that was cut short had come."""
+    ops = [step for step in focus if isinstance(step, Op)]
+    if not ops:
+        return ""
+    frame = ops[-1].site.user_frame or Frame()
+    iterations = _loop_positions(focus)[0]
+    where = f", loop iteration {' > '.join(map(str, iterations))}" if iterations else ""
+    return f"; it had got as far as {ops[-1].name} at {_text.place(frame.file, frame.line)}{where}"
+
+
+def operand_values(birth: Birth) -> list[Any]:
+    """The operands at the culprit element, where the operation is elementwise."""
+    op = birth.path[-1]
+    if not (isinstance(op, Op) and rules.is_elementwise(op.name)):
+        return []
+    index = _statistics.unravel(birth.flat_index, birth.result.shape)
+    return [
+        element(
+            operand, tuple(min(i, size - 1) for i, size in zip(index, operand.shape, strict=False))
+        )
+        for operand in birth.operands
+    ]
+
+
+def element(array: Any, index: tuple[int, ...]) -> Any:
+    """Read one element as a Python number, without gathering the array."""
+    if not _statistics.is_in_host_memory(array):
+        array, index = _pick(array, np.uint32(np.ravel_multi_index(index, array.shape))), ()
+    value = np.asarray(array)[index]
+    return float(value) if jnp.issubdtype(value.dtype, jnp.floating) else value.item()
+
+
+@jax.jit
+def _pick(array: Any, flat_index: Any) -> Any:
+    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
+        array = array.astype(jnp.float32)
+    return jnp.where(rules.flat_indices(array.shape) == flat_index, array, 0).sum()
+
+
+def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+    iterations, grid_index = [], None
+    for step, count in zip(path, path[1:], strict=False):
+        if not (isinstance(step, Loop) and isinstance(count, int)):
+            continue
+        if step.grid is None:
+            iterations.append(step.position(count))
+        elif all(isinstance(size, int) for size in step.grid):
+            grid_index = _statistics.unravel(count % math.prod(step.grid), step.grid)
+    return tuple(iterations), grid_index
+
+
+def trail(program: Program, birth: Birth, sinks: Collection[Var]) -> tuple[TrailStep, ...]:
+    """The lines between the birth and a sink: the first few, each change of kind, and the last."""
+    steps: list[TrailStep] = []
+    last = birth.path[-1]
+    previous = last.site.user_frame if isinstance(last, Op) else None
+    kind = _kind(birth)
+    for op, var in _chain(program, birth.path, birth, sinks):
+        frame = op.site.user_frame or Frame()
+        changes = birth.carriers[var] != kind
+        if changes or not (frame == previous or rules.only_moves_data(op.name)):
+            previous, kind = frame, birth.carriers[var]
+            step = TrailStep(primitive=op.name, kind=kind, file=frame.file, line=frame.line)
+            if len(steps) == _TRAIL_LENGTH:
+                del steps[-2 if steps[-1].kind != steps[-2].kind else -1]
+            steps.append(step)
+    return tuple(steps)
+
+
+def is_only_passed_on(program: Program, birth: Birth, sinks: Collection[Var]) -> bool:
+    """Whether the value reaches its sink by being copied or chosen, with no arithmetic."""
+    choosing = ("min", "max", "reduce_min", "reduce_max", "gather", "scatter", "sort", "top_k")
+    return all(
+        op.programs
+        or rules.only_moves_data(op.name)
+        or op.name in (*choosing, "convert_element_type")
+        for op, _ in _chain(program, birth.path, birth, sinks)
+    )
+
+
+def _kind(birth: Birth) -> str:
+    index = _statistics.unravel(birth.flat_index, birth.result.shape)
+    return "nan" if np.isnan(element(birth.result, index)) else "inf"
+
+
+def _chain(
+    program: Program, path: Path, birth: Birth, sinks: Collection[Var]
+) -> list[tuple[Op, Var]]:
+    """Walk back from a sink or output along the values that hold the birth's descendants."""
+    producers: dict[Atom, Op] = {var: op for op in program.ops for var in op.outputs}
+    first_carrier = functools.partial(_first_carrier, birth)
+    var = first_carrier([v for v in producers if v in sinks] + program.outputs)
+    chain = []
+    while var in producers and producers[var] is not path[0]:
+        chain.append((producers[var], var))
+        var = first_carrier(producers[var].inputs)
+    head, *rest = path
+    if not (isinstance(head, Op) and rest):
+        return chain[::-1]
+    arm = rest.pop(0) if isinstance(rest[0], int) else 0
+    inner = head.body if isinstance(head, Loop) else head.programs[arm]  # type: ignore[index]
+    return _chain(inner, tuple(rest), birth, sinks) + chain[::-1]
+
+
+def _first_carrier(birth: Birth, atoms: Sequence[Atom]) -> Any:
+    carriers = [atom for atom in atoms if isinstance(atom, Var) and atom in birth.carriers]
+    return min(carriers, key=lambda var: birth.carriers[var] != "nan", default=None)

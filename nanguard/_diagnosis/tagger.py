@@ -1,0 +1,67 @@
+"""An interpreter that carries, beside each bad element, the tag of its birth."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._diagnosis import rules, tags
+from nanguard._program.interpreter import Interpreter, Tagged
+from nanguard._program.ir import Const, Op, Var
+from nanguard._statistics import is_inexact
+
+# The values whose badness is to be explained; True where only NaN counts.
+Sinks = Mapping[Var, bool]
+
+
+class Tagger(Interpreter):
+    """Gives every birth the same `label`. `state` is the best birth that has reached a sink."""
+
+    def __init__(self, sinks: Sinks, state: Any = tags.CLEAN, label: Any = tags.ELSEWHERE) -> None:
+        self.sinks = sinks
+        self.state = state
+        self.label = label
+
+    def constant(self, const: Const) -> Tagged:
+        if not is_inexact(const.aval) or np.isfinite(value := np.asarray(const.value)).all():
+            return Tagged(const.value)
+        return Tagged(const.value, tags.of_source(value, tags.WRITTEN | tags.UNREAD, np))
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        return [] if op.is_fatal_check else apply(op, inputs, self.label)
+
+    def observe(self, var: Var, x: Tagged) -> Tagged:
+        if var in self.sinks and x.tag is not None:
+            self.state = jnp.minimum(self.state, self.birth_at_sink(var, tags.least(x.tag)))
+        return x
+
+    def birth_at_sink(self, var: Var, least: Any) -> Any:
+        return least[0 if self.sinks[var] else 1]
+
+    def full_tag(self, x: Tagged) -> Any:
+        return rules.full(x) if is_inexact(x.value) else None
+
+    def merge_states(self, stacked: Any) -> None:
+        self.state = stacked.min()
+
+
+def can_give_birth(op: Op) -> bool:
+    return any(is_inexact(var.aval) for var in op.outputs) and not rules.only_moves_data(op.name)
+
+
+def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> list[Tagged]:
+    """Run one primitive. Its births get `label`."""
+    operands = [Tagged(jnp.asarray(x.value), x.tag) if is_inexact(x.value) else x for x in inputs]
+    results = op.apply([x.value for x in inputs])
+    tainted = any(x.tag is not None for x in inputs)
+    if not (any(map(is_inexact, results)) and (tainted or can_give_birth(op))):
+        return [Tagged(result) for result in results]
+    if tainted or op.name == "gather":
+        inherited = rules.inherited(op, operands, results)
+    else:
+        inherited = [tags.CLEAN] * len(results)
+    return [
+        Tagged(result, tags.of_result(result, tag, label)) if is_inexact(result) else Tagged(result)
+        for result, tag in zip(results, inherited, strict=True)
+    ]

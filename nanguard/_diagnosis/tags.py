@@ -1,0 +1,42 @@
+"""A tag says, for one element that is NaN or Inf, which birth it descends from.
+
+Tags are unsigned integers, laid out so that the rules of blame are all a `minimum`: NaN comes
+before Inf, a computed value before a written constant, and an early birth before a late one.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+DTYPE = np.uint32
+
+INF = DTYPE(1 << 30)  # this element is Inf, not NaN
+WRITTEN = DTYPE(1 << 29)  # it was a constant in the source
+LABEL = DTYPE(WRITTEN - 1)  # the bits that number the birth
+
+UNREAD = LABEL  # the label of a constant, until an operation passes it on
+ELSEWHERE = DTYPE(LABEL - 1)  # the label of every birth outside a replay's focus
+CLEAN = DTYPE(2**32 - 1)
+
+
+def of_source(value: Any, label: Any, xp: Any = jnp) -> Any:
+    """Tag a value that has no operands: an argument or a constant."""
+    return xp.where(xp.isnan(value), label, xp.where(xp.isinf(value), label | INF, CLEAN))
+
+
+def of_result(value: Any, inherited: Any, fresh: Any) -> Any:
+    """Tag a result, given the least tag that feeds each element, and a label for new births."""
+    # A written Inf is harmless until an operation makes NaN of it: that one is to blame.
+    makes_nan = inherited >= INF | WRITTEN
+    cause = jnp.where(inherited & LABEL == UNREAD, fresh | WRITTEN, inherited & ~INF)
+    nan_tag = jnp.where(makes_nan, fresh, cause)
+    inf_tag = jnp.where(inherited == CLEAN, fresh, cause) | INF
+    return jnp.where(jnp.isnan(value), nan_tag, jnp.where(jnp.isinf(value), inf_tag, CLEAN))
+
+
+def least(tag: Any) -> Any:
+    """The best birth among the NaN elements, and among all bad ones; `CLEAN` if there is none."""
+    births = jnp.where(tag == CLEAN, CLEAN, tag & ~INF)
+    of_nan, of_any = tag.min(initial=CLEAN), births.min(initial=CLEAN)
+    return jnp.stack([jnp.where(of_nan < INF, of_nan, CLEAN), of_any])

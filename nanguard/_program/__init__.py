@@ -1,0 +1,1 @@
+"""A jaxpr with its calls inlined, and the interpreter that boundaries, replay and audit share."""

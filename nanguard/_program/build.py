@@ -1,0 +1,214 @@
+"""Builds a `Program` from a jaxpr, inlining every call."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from nanguard import _compat
+from nanguard._errors import CannotReplay
+from nanguard._program import phases
+from nanguard._program.ir import (
+    Atom,
+    Branch,
+    Const,
+    Loop,
+    Mapped,
+    Op,
+    Program,
+    Var,
+    is_check,
+    is_fatal_check,
+)
+from nanguard._source import Site
+
+# The parameter in which each call-like primitive keeps the jaxpr that it runs.
+_CALLEES = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "composite": "jaxpr",
+    "xla_metadata_call": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "remat_opt": "fwd_jaxpr",
+}
+_OUTSIDE_EFFECTS = {"debug_callback", "debug_print", "io_callback", "inspect_sharding", "check"}
+
+# An opened `shard_map` is traced again without types for what varies between devices.
+_UNTYPED = {
+    "pvary": lambda eqn, operands: list(operands),
+    "psum_invariant": lambda eqn, operands: [lax.psum(x, eqn.params["axes"]) for x in operands],
+}
+
+
+def for_execution(jaxpr: Any) -> Program:
+    """A program that does all that the jaxpr does: effects, shardings and rematerialisation."""
+    return _finish(_Builder(replay=False).program(jaxpr, Site()))
+
+
+def for_replay(jaxpr: Any, *, compiled: bool) -> Program:
+    """A program with the jaxpr's values and no effects. Pallas kernels are opened.
+
+    `compiled` says whether the run being replayed went through XLA as a whole.
+    """
+    return _finish(_Builder(replay=True, compiled=compiled).program(jaxpr, Site()))
+
+
+def acts_outside(eqn: JaxprEqn) -> bool:
+    """Whether the equation prints, logs or calls back."""
+    return eqn.primitive.name in _OUTSIDE_EFFECTS or (is_check(eqn) and not is_fatal_check(eqn))
+
+
+def _finish(program: Program) -> Program:
+    phases.mark_backward(program)
+    return program
+
+
+@dataclasses.dataclass
+class _Builder:
+    replay: bool
+    compiled: bool = False
+    booleans: dict[Atom, Atom] = dataclasses.field(default_factory=dict)  # by their float cast
+
+    def program(self, jaxpr: Any, site: Site) -> Program:
+        inputs = [Var(var.aval) for var in _compat.jaxpr_parts(jaxpr)[0].invars]
+        ops: list[Op] = []
+        return Program(inputs, ops, self.inline(jaxpr, inputs, site, ops))
+
+    def inline(self, closed: Any, inputs: Sequence[Atom], site: Site, ops: list[Op]) -> list[Atom]:
+        jaxpr, consts = _compat.jaxpr_parts(closed)
+        atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
+        atoms |= {v: Const(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
+
+        def read(var: Any) -> Atom:
+            if isinstance(var, Literal):
+                return Const(var.aval, var.val)
+            if var not in atoms:
+                raise CannotReplay("the step uses the result of an io_callback, which cannot rerun")
+            return atoms[var]
+
+        for eqn in jaxpr.eqns:
+            if not (self.replay and acts_outside(eqn)):
+                results = self.equation(eqn, [read(v) for v in eqn.invars], site.enter(eqn), ops)
+                atoms.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def equation(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
+        name, params = eqn.primitive.name, eqn.params
+        if _CALLEES.get(name) in params:
+            return self.call(eqn, inputs, site, ops)
+        if self.replay and name == "custom_linear_solve":
+            lengths = params["const_lengths"]
+            start = lengths.matvec + lengths.vecmat
+            operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
+            return self.inline(params["jaxprs"].solve, operands, site, ops)
+        if self.replay and name == "pallas_call":
+            return self.kernel(eqn, inputs, site, ops)
+        op = self.operation(eqn, inputs, site)
+        if self.compiled:
+            self.keep_casts_with_products(op)
+        ops.append(op)
+        return list(op.outputs)
+
+    def operation(self, eqn: JaxprEqn, inputs: list[Atom], site: Site) -> Op:
+        outputs = [Var(var.aval) for var in eqn.outvars]
+        common: dict[str, Any] = {"eqn": eqn, "inputs": inputs, "outputs": outputs, "site": site}
+        params = eqn.params
+        match eqn.primitive.name:
+            case "scan":
+                consts, carried = _compat.scan_arity(eqn)
+                return Loop(
+                    **common,
+                    body=self.program(params["jaxpr"], site),
+                    body_consts=consts,
+                    carried=carried,
+                    length=params["length"],
+                    reverse=params["reverse"],
+                )
+            case "while":
+                return Loop(
+                    **common,
+                    test=self.program(params["cond_jaxpr"], site),
+                    body=self.program(params["body_jaxpr"], site),
+                    test_consts=params["cond_nconsts"],
+                    body_consts=params["body_nconsts"],
+                    carried=len(outputs),
+                )
+            case "cond" if "branches_platforms" in params:  # only one of them can be compiled
+                return Branch(**common, branches=[self.program(_for_this_platform(params), site)])
+            case "cond":
+                branches = [self.program(branch, site) for branch in params["branches"]]
+                return Branch(**common, branches=branches)
+            case "shard_map":
+                return Mapped(**common, body=self.program(params["jaxpr"], site))
+        return Op(**common, substitute=_UNTYPED.get(eqn.primitive.name))
+
+    def call(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
+        params = eqn.params
+
+        def through(function: Any, atoms: list[Atom]) -> list[Atom]:
+            outputs = [Var(atom.aval) for atom in atoms]
+            ops.append(Op(eqn=eqn, inputs=atoms, outputs=outputs, site=site, substitute=function))
+            return list(outputs)
+
+        if not self.replay and params.get("differentiated") and params.get("prevent_cse"):
+            inputs = through(_barrier, inputs)  # or XLA would undo `jax.checkpoint`
+        if not self.replay and _any_named(params.get("in_shardings", ())):
+            inputs = through(lambda _, xs: _constrain(xs, params["in_shardings"]), inputs)
+        results = self.inline(params[_CALLEES[eqn.primitive.name]], inputs, site, ops)
+        if not self.replay and _any_named(params.get("out_shardings", ())):
+            results = through(lambda _, xs: _constrain(xs, params["out_shardings"]), results)
+        return results
+
+    def kernel(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
+        jaxpr, grid = _compat.pallas_as_loop(eqn)
+        first = len(ops)
+        results = self.inline(jaxpr, inputs, site, ops)
+        for op in ops[first:]:
+            if isinstance(op, Loop):
+                op.grid = grid
+        return results
+
+    def keep_casts_with_products(self, op: Op) -> None:
+        """XLA turns `x * mask` into a select, dropping NaN; let it see the same pair in replay."""
+        if op.name == "convert_element_type" and op.inputs[0].aval.dtype == bool:
+            self.booleans[op.outputs[0]] = op.inputs[0]
+        elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
+            op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
+            op.substitute = _cast_and_multiply
+
+
+def _cast_and_multiply(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    pairs = zip(operands, eqn.invars, strict=True)
+    return _compat.bind(eqn, [lax.convert_element_type(x, var.aval.dtype) for x, var in pairs])
+
+
+def _for_this_platform(params: dict[str, Any]) -> Any:
+    backend = jax.default_backend()
+    names = {"cuda", "rocm", "gpu"} if backend == "gpu" else {backend}
+    pairs = zip(params["branches"], params["branches_platforms"], strict=True)
+    return next(branch for branch, on in pairs if on is None or names.intersection(on))
+
+
+def _barrier(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    arrays = {i: x for i, x in enumerate(operands) if not isinstance(x, jax.Ref)}
+    arrays = lax.optimization_barrier(arrays)
+    return [arrays.get(i, x) for i, x in enumerate(operands)]
+
+
+def _any_named(shardings: Sequence[Any]) -> bool:
+    return any(isinstance(sharding, jax.NamedSharding) for sharding in shardings)
+
+
+def _constrain(values: Sequence[Any], shardings: Sequence[Any]) -> list[Any]:
+    return [
+        lax.with_sharding_constraint(x, s) if _any_named([s]) and s.mesh.are_all_axes_auto else x
+        for x, s in zip(values, shardings, strict=True)
+    ]

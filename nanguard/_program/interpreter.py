@@ -1,0 +1,206 @@
+"""Runs a `Program`, eagerly or under a trace, with room for a subclass to watch it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nanguard import _compat
+from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
+
+ENDLESS = 2**31 - 1
+
+
+class Tagged(NamedTuple):
+    """A value, and what a subclass knows about its elements; None if there is nothing to know."""
+
+    value: Any
+    tag: Any = None
+
+
+class Progress(NamedTuple):
+    """A loop after `done` iterations."""
+
+    done: Any
+    carry: list[Tagged]
+    stacked: list[Tagged]
+
+
+class Interpreter:
+    """Evaluates a program. Control flow is staged out again, so it stays compiled.
+
+    A subclass can attach a tag to each value, and keep a pytree of fixed structure in `state`.
+    Both are threaded through loops, branches and `shard_map`.
+    """
+
+    state: Any = None
+
+    # For subclasses
+
+    def constant(self, const: Const) -> Tagged:
+        return Tagged(const.value)
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        if op.is_fatal_check:  # whoever runs the program reports these
+            return []
+        return [Tagged(value) for value in op.apply([x.value for x in inputs])]
+
+    def observe(self, var: Var, x: Tagged) -> Tagged:
+        """Called with each value as it is defined."""
+        return x
+
+    def full_tag(self, x: Tagged) -> Any:
+        """The tag in the form that crosses control flow: the value's shape, or always None."""
+        return None
+
+    def local_state(self) -> Any:
+        """The state with which each device starts a `shard_map`."""
+        return self.state
+
+    def merge_states(self, stacked: Any) -> None:
+        """Fold the devices' states, stacked on a first axis, into `state`."""
+
+    # Evaluation
+
+    def run(self, program: Program, inputs: Sequence[Tagged]) -> list[Tagged]:
+        env = {var: self.observe(var, x) for var, x in zip(program.inputs, inputs, strict=True)}
+
+        def read(atom: Atom) -> Tagged:
+            return env[atom] if isinstance(atom, Var) else self.constant(atom)
+
+        for op, dead in zip(program.ops, program.dead_after, strict=True):
+            results = zip(op.outputs, self.step(op, [read(a) for a in op.inputs]), strict=True)
+            env.update([(var, self.observe(var, x)) for var, x in results])
+            for var in dead:
+                del env[var]
+        return [read(atom) for atom in program.outputs]
+
+    def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        if isinstance(op, Loop):
+            return self.loop(op, inputs)
+        if isinstance(op, Branch):
+            return self.branch(op, inputs)
+        if isinstance(op, Mapped):
+            return self.mapped(op, inputs)
+        return self.primitive(op, inputs)
+
+    def filled(self, values: Sequence[Tagged]) -> list[Tagged]:
+        return [Tagged(x.value, self.full_tag(x)) for x in values]
+
+    def with_state(self, fn: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+        """Make `fn`, which changes `self.state`, fit for tracing: the state goes in and out."""
+
+        def pure(state: Any, *args: Any) -> tuple[Any, Any]:
+            outer, self.state = self.state, state
+            try:
+                result = fn(*args)
+                return self.state, result
+            finally:
+                self.state = outer
+
+        return pure
+
+    def branch(self, op: Branch, inputs: list[Tagged]) -> list[Tagged]:
+        index, *operands = inputs
+        if len(op.branches) == 1:
+            return self.run(op.branches[0], operands)
+        arms = [functools.partial(self.arm, op, i, operands) for i in range(len(op.branches))]
+        self.state, results = lax.switch(index.value, list(map(self.with_state, arms)), self.state)
+        return results
+
+    def arm(self, op: Branch, index: int, operands: list[Tagged]) -> list[Tagged]:
+        return self.filled(self.run(op.branches[index], operands))
+
+    def mapped(self, op: Mapped, inputs: list[Tagged]) -> list[Tagged]:
+        return self.map_over_devices(op, inputs, lambda xs: (self.run(op.body, xs), ()))[0]
+
+    def map_over_devices(
+        self, op: Mapped, inputs: list[Tagged], body: Callable[[list[Tagged]], tuple[Any, Any]]
+    ) -> tuple[list[Tagged], Any]:
+        """Run `body`, which returns `op`'s results and extras; these come stacked by device."""
+        axes = _compat.manual_axes(op.eqn)
+
+        def on_device(*local: Tagged) -> tuple[Any, Any]:
+            state, (results, extras) = self.with_state(body)(self.local_state(), list(local))
+            return tuple(results), jax.tree.map(lambda x: jnp.asarray(x)[None], (state, extras))
+
+        with op.eqn.ctx.manager:
+            results, (states, extras) = jax.shard_map(
+                on_device,
+                mesh=op.params["mesh"],
+                axis_names=frozenset(axes),
+                in_specs=tuple(op.params["in_specs"]),
+                out_specs=(tuple(op.params["out_specs"]), jax.P(axes)),
+                check_vma=False,
+            )(*(self.filled([x])[0] if x.tag is not None else x for x in inputs))
+        self.merge_states(states)
+        return list(results), extras
+
+    def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
+        end = self.advance(op, inputs, self.start(op, inputs), op.length, self.iterate)
+        return end.carry + end.stacked
+
+    def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
+        carry = inputs[op.test_consts + op.body_consts :][: op.carried]
+        stacked = [Tagged(_compat.zeros_like_aval(var.aval)) for var in op.outputs[op.carried :]]
+        return Progress(np.int32(0), self.filled(carry), self.filled(stacked))
+
+    def advance(
+        self,
+        op: Loop,
+        inputs: list[Tagged],
+        progress: Progress,
+        stop: Any,
+        iterate: Callable[[Loop, list[Tagged], Progress], Progress],
+    ) -> Progress:
+        """Iterate until `stop` iterations are done, or a `while` ends."""
+        if op.length == 0:
+            return progress
+
+        def unfinished(loop: tuple[Any, Progress]) -> Any:
+            in_range = loop[1].done < (ENDLESS if stop is None else stop)
+            if op.test is None:
+                return in_range
+            return in_range & _active_lanes(op, inputs, loop[1]).any()
+
+        body = self.with_state(lambda progress: iterate(op, inputs, progress))
+        self.state, progress = lax.while_loop(
+            unfinished, lambda loop: body(*loop), (self.state, progress)
+        )
+        return progress
+
+    def iterate(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:
+        consts = inputs[op.test_consts :][: op.body_consts]
+        scanned = inputs[op.test_consts + op.body_consts + op.carried :]
+        scanned = [x if x.tag is None else self.filled([x])[0] for x in scanned]
+        position = op.position(progress.done)
+        slices = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, position, 0, False), scanned)
+        results = self.filled(self.run(op.body, consts + progress.carry + slices))
+        carry = results[: op.carried]
+        if op.test is not None and op.test.outputs[0].aval.shape:  # a `while` under `vmap`
+            lanes = _active_lanes(op, inputs, progress)
+            carry = jax.tree.map(functools.partial(_by_lane, lanes), carry, progress.carry)
+        stacked = jax.tree.map(
+            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, position, 0),
+            progress.stacked,
+            results[op.carried :],
+        )
+        return Progress(progress.done + 1, carry, stacked)
+
+
+def evaluate(program: Program, values: Sequence[Any]) -> list[Any]:
+    return [x.value for x in Interpreter().run(program, [Tagged(value) for value in values])]
+
+
+def _active_lanes(op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
+    assert op.test is not None
+    operands = inputs[: op.test_consts] + progress.carry
+    return jnp.asarray(evaluate(op.test, [x.value for x in operands])[0])
+
+
+def _by_lane(lanes: Any, new: Any, old: Any) -> Any:
+    return lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)

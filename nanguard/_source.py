@@ -1,0 +1,125 @@
+"""Where an operation comes from: its call stack, its scope, and the user's own line."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from types import CodeType
+
+from jax.extend.core import JaxprEqn
+
+from nanguard import _compat
+from nanguard.report import Frame
+
+Call = tuple[CodeType, int]  # a function, and the offset of the call that it is making
+
+_USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
+_FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
+_JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
+_REMAT_SCOPE = "rematted_computation"
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """An operation's place in the source, through every call that encloses it."""
+
+    calls: tuple[Call, ...] = ()  # innermost first
+    scopes: tuple[str, ...] = ()
+    transposed: bool = False
+    recomputed: bool = False
+
+    def enter(self, eqn: JaxprEqn) -> Site:
+        """The site of an equation that this site encloses."""
+        scopes, transforms = _compat.scopes_and_transforms(eqn)
+        calls = tuple(call for call in _compat.call_frames(eqn) if _is_shown(call[0].co_filename))
+        transposed = self.transposed or "transpose" in transforms
+        recomputed = self.recomputed and "transpose" not in transforms
+        if _REMAT_SCOPE in scopes:  # forward work, though it stands inside a transposed call
+            transposed, recomputed = False, True
+        own_scopes = tuple(scope for scope in scopes if scope != _REMAT_SCOPE)
+        return Site(calls + self.calls, self.scopes + own_scopes, transposed, recomputed)
+
+    @functools.cached_property
+    def user_calls(self) -> tuple[Call, ...]:
+        """The stack from the user's innermost line outwards. It identifies one call of theirs.
+
+        If their code is itself an installed package, it is the frame least like a framework.
+        """
+        ranks = [_rank(code.co_filename) for code, _ in self.calls]
+        return self.calls[ranks.index(min(ranks)) :] if ranks else ()
+
+    @property
+    def user_frame(self) -> Frame | None:
+        return _frame(self.user_calls[0]) if self.user_calls else None
+
+    @property
+    def stack(self) -> tuple[Frame, ...]:
+        return tuple(_frame(call) for call in reversed(self.calls))
+
+    @functools.cached_property
+    def scope(self) -> str:
+        """Named scopes; or, as NNX sets none, the classes whose `__call__` is running."""
+        if self.scopes:
+            return "/".join(self.scopes)
+        modules = (code for code, _ in reversed(self.calls) if _rank(code.co_filename) != _JAX)
+        names = (code.co_qualname.split(".") for code in modules if not _is_transform(code))
+        return "/".join(name[-2] for name in names if len(name) > 1 and name[-1] == "__call__")
+
+
+def caller() -> Frame:
+    """The innermost running frame outside nanguard."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_folder("nanguard")):
+        frame = frame.f_back
+    code = frame.f_code
+    return Frame(file=code.co_filename, line=frame.f_lineno, function=code.co_qualname)
+
+
+def source_line(frame: Frame) -> str | None:
+    return linecache.getline(frame.file, frame.line).strip() or None
+
+
+def is_library_file(file: str) -> bool:
+    """Whether the file belongs to Python, JAX, nanguard or a framework built on JAX."""
+    return _rank(file) >= _FRAMEWORK
+
+
+def is_installed_file(file: str) -> bool:
+    return _rank(file) != _USER
+
+
+def _frame(call: Call) -> Frame:
+    code, offset = call
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+    return Frame(file=code.co_filename, line=line or code.co_firstlineno, function=code.co_qualname)
+
+
+def _folder(package: str) -> str:
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return os.path.dirname(file) + os.sep if file else "\0"
+
+
+def _is_transform(code: CodeType) -> bool:
+    return code.co_filename.startswith(os.path.join(_folder("flax"), "nnx", "transforms"))
+
+
+@functools.cache
+def _rank(file: str) -> int:
+    if file.startswith((_folder("jax"), _folder("jaxlib"), _folder("nanguard"), "<frozen ")):
+        return _JAX
+    if file.startswith(tuple(map(_folder, _FRAMEWORKS))):
+        return _FRAMEWORK
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
+        return _INSTALLED
+    return _JAX if file.startswith(sysconfig.get_path("stdlib") + os.sep) else _USER
+
+
+@functools.cache
+def _is_shown(file: str) -> bool:
+    """Keep JAX's functions that users call, and drop the machinery of tracing."""
+    library = tuple(os.path.join(_folder("jax"), "_src", part) for part in _JAX_LIBRARY_PARTS)
+    return _rank(file) != _JAX or file.startswith(library)
