@@ -41,6 +41,10 @@ class UsageError(NanguardError, ValueError, TypeError):
     """nanguard was given something that it cannot use; the message says what to do."""
 
 
+class StaticAssertionError(NanguardError, AssertionError):
+    """The condition of a `static_assert` was false."""
+
+
 class CannotReplay(NanguardError):
     """Diagnosis cannot go on; the message becomes the report's `reason`."""
 

@@ -1,19 +1,22 @@
 """Sends structured events to the log and to sinks. Nothing here may raise into a training run."""
 
+import contextlib
+import contextvars
 import datetime
+import functools
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import structlog
 
-from nanguard import _json
+from nanguard import _compat, _delivery, _files, _json, _settings, _text
+from nanguard._delivery import Event
+from nanguard.report import Report
 
-Event = dict[str, Any]
-
-listeners: list[Callable[[Event], None]] = []
+flush = _delivery.flush
+listeners: list[Callable[[Event], None]] = []  # called at once, unlike sinks
 
 _SCHEMA = 1
 _LEVELS = {
@@ -25,28 +28,58 @@ _LEVELS = {
     "nanguard.health": "debug",
 }
 _stdlib_logger = logging.getLogger("nanguard")
+_muted = contextvars.ContextVar("muted", default=False)
 
 
-def emit(event: str, /, *, function: str, step: int | None, logger: Any, **fields: Any) -> None:
-    """Send one event. `fields` should start with a one-line `message`."""
-    own = {"function": function, "step": step, **fields}
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
+
+
+def emit(
+    event: str,
+    message: str,
+    /,
+    *,
+    function: str,
+    step: int | None,
+    logger: Any = None,
+    level: str | None = None,
+    **fields: Any,
+) -> None:
+    if _muted.get():
+        return
+    own = {"message": message, "function": function, "step": step, **fields}
     stamp = {
         "schema": _SCHEMA,
-        "process_index": jax.process_index(),
+        "process_index": _compat.process_index(),
         "time": datetime.datetime.now(datetime.UTC).isoformat(),
     }
     context = structlog.contextvars.get_contextvars()
     record = _json.strict({"event": event, **own, **stamp})
     record |= {key: _json.strict(value) for key, value in context.items() if key not in record}
-    for deliver in (lambda record: _log(record, logger), *listeners):
+    log = functools.partial(_log, logger, level or _LEVELS[event])
+    for deliver in (_append_to_log_file, log, _delivery.send, *listeners):
         try:
             deliver(record)
-        except Exception:
-            _stdlib_logger.exception("Could not deliver a %s event.", event)
+        except Exception as error:
+            _stdlib_logger.warning("nanguard could not deliver a %s event: %r", event, error)
 
 
-def _log(record: Event, logger: Any) -> None:
-    level = _LEVELS[record["event"]]
+def emit_report(event: str, report: Report, logger: Any = None, **extra: Any) -> None:
+    emit(event, _text.one_line(report), logger=logger, **report.to_dict(), **extra)
+
+
+def _append_to_log_file(record: Event) -> None:
+    if (path := _settings.LOG.read()) is not None:
+        _files.append_line(path, json.dumps(record))
+
+
+def _log(logger: Any, level: str, record: Event) -> None:
     if logger is None:  # unconfigured, structlog prints to stdout, which may be the user's data
         logger = structlog.get_logger("nanguard") if structlog.is_configured() else _stdlib_logger
     if isinstance(logger, logging.Logger | logging.LoggerAdapter):

@@ -21,7 +21,9 @@ _INFIX = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow":
 
 def format_report(report: Report) -> str:
     lines = [headline(report), ""]
-    if report.origin is None:
+    if report.verdict == "assertion":
+        lines += _section("Values", report.reason or "")
+    elif report.origin is None:
         lines += _section("Origin", f"not found, because {report.reason}")
     else:
         lines += _origin_lines(report.origin)
@@ -42,13 +44,23 @@ def format_report(report: Report) -> str:
 
 
 def headline(report: Report) -> str:
-    if any(array.nan for array in report.arrays):
+    if report.verdict == "assertion":
+        kind = "Check failed"
+    elif any(array.nan for array in report.arrays):
         kind = "NaN"
     else:
         kind = "Inf" if report.arrays else "NaN or Inf"
     step = "" if report.step is None else f" at step {report.step}"
     context = f" ({report.context})" if report.context else ""
     return f"{kind} in {report.function}{step}{context}"
+
+
+def one_line(report: Report) -> str:
+    origin = report.origin
+    if origin is None:
+        return headline(report)
+    cause = f"argument {origin.input}" if origin.input else _operation_place(origin)
+    return f"{headline(report)}: {cause}"
 
 
 def format_summary(array: ArraySummary) -> str:

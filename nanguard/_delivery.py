@@ -1,0 +1,99 @@
+"""Hands events to sinks, each on its own thread, so that none can stall or stop a run."""
+
+import atexit
+import contextlib
+import copy
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nanguard._errors import UsageError
+
+Event = dict[str, Any]
+Sink = Callable[[Event], object]
+
+_QUEUE_LENGTH = 1024
+_FLUSH_TIMEOUT = 2.0  # seconds, for all sinks together
+
+_logger = logging.getLogger("nanguard")
+_workers: list["_Worker"] = []
+
+
+def add_sink(sink: Sink) -> None:
+    """Send every later event to `sink`: a callable that takes a dict, with an optional `flush()`.
+
+    It is called on a thread of its own. Adding a sink twice changes nothing.
+    """
+    if not callable(sink):
+        raise UsageError(
+            f"A sink must be callable with an event, and {type(sink).__name__} is not."
+        )
+    if not any(worker.sink == sink for worker in _workers):
+        _flush_at_exit()
+        _workers.append(_Worker(sink))
+
+
+def remove_sink(sink: Sink) -> None:
+    """Flush `sink`, and send it nothing more."""
+    for worker in [worker for worker in _workers if worker.sink == sink]:
+        _workers.remove(worker)
+        worker.request_flush().wait(_FLUSH_TIMEOUT)
+        worker.put(None)
+
+
+def send(event: Event) -> None:
+    for worker in list(_workers):
+        worker.put(copy.deepcopy(event))
+
+
+def flush() -> None:
+    """Wait, but not for long, until the sinks have written what they were sent."""
+    deadline = time.monotonic() + _FLUSH_TIMEOUT
+    for flushed in [worker.request_flush() for worker in list(_workers)]:
+        flushed.wait(max(0.0, deadline - time.monotonic()))
+
+
+@functools.cache
+def _flush_at_exit() -> None:
+    atexit.register(flush)
+
+
+class _Worker:
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+        self._queue: queue.Queue[Event | threading.Event | None] = queue.Queue(_QUEUE_LENGTH)
+        self._complained = False
+        threading.Thread(target=self._serve, name="nanguard sink", daemon=True).start()
+
+    def put(self, item: Event | threading.Event | None) -> None:
+        if self._queue.full():  # the newest matter most: a failure comes last
+            self._complain("is too slow, so its oldest events are dropped")
+            with contextlib.suppress(queue.Empty):
+                self._queue.get_nowait()
+        with contextlib.suppress(queue.Full):
+            self._queue.put_nowait(item)
+
+    def request_flush(self) -> threading.Event:
+        self.put(flushed := threading.Event())
+        return flushed
+
+    def _serve(self) -> None:
+        while (item := self._queue.get()) is not None:
+            try:
+                if isinstance(item, threading.Event):
+                    getattr(self.sink, "flush", lambda: None)()
+                else:
+                    self.sink(item)
+            except Exception as error:
+                self._complain(f"raised {error!r}")
+            if isinstance(item, threading.Event):
+                item.set()
+
+    def _complain(self, problem: str) -> None:
+        if not self._complained:
+            self._complained = True
+            _logger.warning("nanguard's sink %r %s. This is said only once.", self.sink, problem)

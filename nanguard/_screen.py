@@ -1,0 +1,121 @@
+"""The screen: one scalar that is finite exactly when every checked element is."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nanguard import _paths, _statistics
+from nanguard.report import ArraySummary
+
+# The screen is a sum, because `max` can drop NaN. Scaled down, finite values cannot overflow it.
+# A power of two would not do: XLA factors that out of the sum.
+_SCALE = 1e-15
+# Leaves of one shape are added elementwise and reduced once, which saves kernels. Large leaves on
+# several devices stay apart, because their shardings may differ.
+_GROUP_SIZE = 16
+_SMALL = 1 << 14
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """Which leaves are checked, and where Inf is legal."""
+
+    ignore: tuple[str, ...] = ()
+    allow_inf: bool | tuple[str, ...] = False
+
+    def checks(self, path: str | None, leaf: Any) -> bool:
+        if path is None or not _statistics.is_inexact(leaf):
+            return False
+        return not _paths.matches(path, self.ignore)
+
+    def allows_inf(self, path: str) -> bool:
+        if isinstance(self.allow_inf, bool):
+            return self.allow_inf
+        return _paths.matches(path, self.allow_inf)
+
+    def select(self, leaves: Iterable[tuple[Any, Any]]) -> _paths.NamedLeaves:
+        return [(path, leaf) for path, leaf in leaves if self.checks(path, leaf)]
+
+    def screen(self, leaves: Iterable[tuple[Any, Any]]) -> jax.Array:
+        checked = self.select(leaves)
+        return screen([leaf for _, leaf in checked], [self.allows_inf(p) for p, _ in checked])
+
+    def is_violated_by(self, summary: ArraySummary) -> bool:
+        has_inf = bool(summary.posinf or summary.neginf)
+        return bool(summary.nan) or (has_inf and not self.allows_inf(summary.path))
+
+    def confirm(self, leaves: Iterable[tuple[Any, Any]]) -> tuple[ArraySummary, ...]:
+        """Count exactly, and summarise the leaves that fail."""
+        summaries = (_statistics.summarize_leaf(path, leaf) for path, leaf in self.select(leaves))
+        return tuple(filter(self.is_violated_by, summaries))
+
+    def screen_in_place(self, leaves: Iterable[tuple[Any, Any]]) -> list[Any]:
+        """Screen concrete leaves, each where it lives. Abstract and deleted ones pass."""
+        by_devices: dict[Any, list[tuple[Any, bool]]] = {}
+        screens: list[Any] = []
+        for path, leaf in self.select(leaves):
+            if _statistics.is_deleted(leaf):
+                continue
+            if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != "pinned_host":
+                place = getattr(leaf.sharding, "mesh", leaf.sharding)
+                by_devices.setdefault(place, []).append((leaf, self.allows_inf(path)))
+            elif isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex):
+                bad = np.isnan(leaf) if self.allows_inf(path) else ~np.isfinite(leaf)
+                screens.append(math.nan if bad.any() else 0.0)
+        with jax.debug_nans(False), jax.debug_infs(False), jax.set_mesh(None):
+            return screens + [_compiled(*zip(*group, strict=True)) for group in by_devices.values()]
+
+
+def screen(leaves: Sequence[Any], allow_inf: Sequence[bool]) -> jax.Array:
+    """Reduce float and complex arrays to the screen. It also serves as a checksum."""
+    one_device = jax.device_count() == 1
+    groups: dict[Any, list[jax.Array]] = {}
+    for position, (leaf, inf_is_legal) in enumerate(zip(leaves, allow_inf, strict=True)):
+        leaf = lax.stop_gradient(jnp.asarray(leaf))
+        for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,):
+            if part.dtype.itemsize < 4:  # or XLA may cancel the cast that overflowed
+                part = lax.convert_element_type(lax.optimization_barrier(part), jnp.float32)
+            if inf_is_legal:
+                part = jnp.where(jnp.isinf(part), 0, part)
+            key = jax.typeof(part) if one_device or part.size <= _SMALL else position
+            groups.setdefault(key, []).append(part)
+    totals = [
+        _scaled_sum(*group[start : start + _GROUP_SIZE])
+        for group in groups.values()
+        for start in range(0, len(group), _GROUP_SIZE)
+    ]
+    return _add(totals) if totals else jnp.float32(0)
+
+
+def read(scalar: Any) -> Any:
+    """Wait for a scalar and bring it to the host; `bool()` and `float()` are slower."""
+    try:
+        return np.asarray(scalar).item()
+    except jax.errors.JaxRuntimeError:  # a transfer guard allows only explicit reads
+        return jax.device_get(scalar).item()
+
+
+def total(screens: Iterable[Any]) -> float:
+    return sum(map(read, screens), 0.0)
+
+
+_compiled = jax.jit(screen, static_argnums=1)
+
+
+@jax.jit
+def _scaled_sum(*parts: jax.Array) -> jax.Array:
+    scale = np.array(_SCALE, parts[0].dtype)
+    added = functools.reduce(lax.add, [lax.mul(part, scale) for part in parts])
+    return lax.reduce_sum(added, range(added.ndim))
+
+
+def _add(totals: list[jax.Array]) -> jax.Array:
+    dtype = np.result_type(*{x.dtype for x in totals})
+    return functools.reduce(lax.add, [lax.convert_element_type(x, dtype) for x in totals])

@@ -1,0 +1,153 @@
+"""Every environment variable: its type, default and help. Nothing else reads the environment."""
+
+import dataclasses
+import os
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from nanguard._errors import UsageError, nearest
+
+_T = TypeVar("_T")
+
+POLICIES = ("raise", "warn", "skip", "debug")
+_TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting(Generic[_T]):
+    name: str
+    kind: str
+    parse: Callable[[str], _T]
+    default: _T
+    help: str
+
+    def __post_init__(self) -> None:
+        ALL.append(self)
+
+    @property
+    def text(self) -> str:
+        return os.environ.get(self.name, "").strip()
+
+    def read(self) -> _T:
+        """The current value. Unset and empty both mean the default."""
+        try:
+            return self.parse(self.text) if self.text else self.default
+        except ValueError as choices:
+            raise UsageError(f"{self.name}={self.text!r} is not valid. Use {choices}.") from None
+
+
+ALL: list[Setting[Any]] = []
+
+
+def _boolean(text: str) -> bool:
+    word = _unquoted(text).lower()
+    if word not in _TRUE + _FALSE:
+        raise ValueError(f"{'/'.join(_TRUE)} or {'/'.join(_FALSE)}")
+    return word in _TRUE
+
+
+def _policy(text: str) -> str:
+    word = _unquoted(text).lower()
+    if word not in POLICIES:
+        raise ValueError(f"one of {', '.join(POLICIES)}")
+    return word
+
+
+def _globs(text: str) -> tuple[str, ...]:
+    parts = re.findall(r"(?:\[[^\]]*\]|[^,])+", _unquoted(text))  # a key may hold a comma
+    return tuple(part.strip() for part in parts if part.strip())
+
+
+def _boolean_or_globs(text: str) -> bool | tuple[str, ...]:
+    return _boolean(text) if _unquoted(text).lower() in _TRUE + _FALSE else _globs(text)
+
+
+def _path(text: str) -> str:
+    return os.path.expanduser(_unquoted(text))
+
+
+def _unquoted(text: str) -> str:
+    """Docker's env files and cmd.exe leave the quotes on."""
+    return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
+
+
+SWITCH: Setting[bool | None] = Setting(
+    "NANGUARD",
+    "boolean",
+    _boolean,
+    None,
+    "On: guard every top-level jitted call. Off: turn every check off. Unset: do as the code says.",
+)
+ON_ERROR = Setting(
+    "NANGUARD_ON_ERROR",
+    "policy",
+    _policy,
+    "raise",
+    "The default for `on_error`: raise, warn, skip or debug.",
+)
+IGNORE: Setting[tuple[str, ...]] = Setting(
+    "NANGUARD_IGNORE", "globs", _globs, (), "The default for `ignore`: leaves that are not checked."
+)
+ALLOW_INF: Setting[bool | tuple[str, ...]] = Setting(
+    "NANGUARD_ALLOW_INF",
+    "boolean or globs",
+    _boolean_or_globs,
+    False,
+    "The default for `allow_inf`: leaves where Inf is legal.",
+)
+BUNDLE_DIR: Setting[str | None] = Setting(
+    "NANGUARD_BUNDLE_DIR",
+    "folder",
+    _path,
+    None,
+    "The default for `bundle_dir`: where crash bundles go.",
+)
+ONLY: Setting[tuple[str, ...]] = Setting(
+    "NANGUARD_ONLY",
+    "globs",
+    _globs,
+    (),
+    "The global switch guards only functions with these names.",
+)
+EXCLUDE: Setting[tuple[str, ...]] = Setting(
+    "NANGUARD_EXCLUDE",
+    "globs",
+    _globs,
+    (),
+    "The global switch passes over functions with these names.",
+)
+LOG: Setting[str | None] = Setting(
+    "NANGUARD_LOG", "file", _path, None, "Append every event to this file, as JSON lines."
+)
+INTERPRET = Setting(
+    "NANGUARD_INTERPRET",
+    "boolean",
+    _boolean,
+    False,
+    "Run watched steps eagerly, and raise from the guilty line.",
+)
+DUMP: Setting[str | None] = Setting(
+    "NANGUARD_DUMP", "folder", _path, None, "Write each guarded compilation's jaxprs and HLO here."
+)
+DUMP_ONLY: Setting[tuple[str, ...]] = Setting(
+    "NANGUARD_DUMP_ONLY", "globs", _globs, (), "Dump only functions with these names."
+)
+
+
+def checks_are_off() -> bool:
+    return SWITCH.read() is False
+
+
+def validate() -> None:
+    """Refuse bad values, and warn of variables that look like ours and are not."""
+    names = [setting.name for setting in ALL]
+    for name in os.environ:
+        if name.upper().startswith("NANGUARD") and name not in names:
+            choices = nearest(name.upper(), names, most=len(names))
+            warnings.warn(
+                f"{name} is not a nanguard setting. Valid names: {choices}.", stacklevel=1
+            )
+    for setting in ALL:
+        setting.read()

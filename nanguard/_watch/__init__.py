@@ -1,0 +1,1 @@
+"""`watch`: runs a step behind the screen, and acts when it trips."""

@@ -1,0 +1,50 @@
+"""Which of a jitted function's arguments are static, and which are donated."""
+
+from typing import Any
+
+from nanguard._compat import JitSettings
+from nanguard._errors import Inputs
+
+Statics = tuple[dict[int, Any], dict[str, Any]]
+
+
+class Signature:
+    def __init__(self, settings: JitSettings) -> None:
+        self._settings = settings
+        self._has_statics = bool(settings.static_argnums or settings.static_argnames)
+        self.donates = bool(settings.donate_argnums or settings.donate_argnames)
+        self._last: tuple[Any, list[bool]] = None, []
+
+    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
+        """The arguments, with None for each static one."""
+        if not self._has_statics:
+            return args, kwargs
+        numbered, named = self.statics(args, kwargs)
+        return self.join((args, kwargs), (dict.fromkeys(numbered), dict.fromkeys(named)))
+
+    def statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Statics:
+        if not self._has_statics:
+            return {}, {}
+        numbered = {i: args[i] for i in _positions(self._settings.static_argnums, len(args))}
+        return numbered, {k: kwargs[k] for k in self._settings.static_argnames if k in kwargs}
+
+    @staticmethod
+    def join(traced: Inputs, statics: Statics) -> Inputs:
+        args = tuple(statics[0].get(i, arg) for i, arg in enumerate(traced[0]))
+        return args, traced[1] | statics[1]
+
+    def donated(self, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
+        """A flag for each leaf of `tree`, which is the structure of `traced(args, kwargs)`."""
+        if self._last[0] is None or tree != self._last[0]:
+            positions = _positions(self._settings.donate_argnums, len(args))
+            flags = [i in positions for i in range(len(args))]
+            flags += [name in self._settings.donate_argnames for name in sorted(kwargs)]
+            pairs = zip(
+                flags, (sub for half in tree.children() for sub in half.children()), strict=True
+            )
+            self._last = tree, [flag for flag, sub in pairs for _ in range(sub.num_leaves)]
+        return self._last[1]
+
+
+def _positions(numbers: tuple[int, ...], count: int) -> list[int]:
+    return [number % count for number in numbers if -count <= number < count]
