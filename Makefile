@@ -6,6 +6,10 @@ PYTHON_newest := 3.12
 PIN_oldest := jax==0.10.2 jaxlib==0.10.2
 PIN_newest := --upgrade-package jax --upgrade-package jaxlib
 
+EXTRAS_demo := html,replay
+EXTRAS_bench := html,replay
+EXTRAS_test := html,prometheus,replay,tensorboard,wandb
+
 UV := .venvs/uv/bin/uv
 BIN := .venvs/$(JAX)/bin
 
@@ -41,5 +45,6 @@ $(BIN)/python: | $(UV)
 	$(UV) venv --quiet --python $(INTERPRETER) .venvs/$(JAX)
 
 .venvs/$(JAX)/.has-%: pyproject.toml | $(BIN)/python
-	$(UV) pip install --quiet --python $(BIN)/python --editable . --group $* $(PIN_$(JAX))
+	$(UV) pip install --quiet --python $(BIN)/python --editable '.[$(EXTRAS_$*)]' --group $* \
+		$(PIN_$(JAX))
 	touch $@

@@ -1,12 +1,49 @@
 """A NaN and Inf watchdog for JAX that names the line that caused the fault."""
 
-from nanguard import testing
+from nanguard import sinks, testing
+from nanguard._audit.api import audit
+from nanguard._audit.result import Audit
 from nanguard._delivery import add_sink, remove_sink
 from nanguard._errors import NanguardError, NumericalInstabilityException
 from nanguard._pending import sync
-from nanguard._printing import print, static_print
+from nanguard._printing import print as print
+from nanguard._printing import static_print
+from nanguard._replay import Bundle, load_bundle
+from nanguard._switch import disable, enable
 from nanguard._traces import dump_jaxpr, dump_stablehlo, format_jaxpr, format_stablehlo
 from nanguard._version import __version__
 from nanguard._watch.api import diagnose, watch
 from nanguard.checks import check, check_finite, inspect, static_assert, summarize
 from nanguard.report import ArraySummary, Report
+
+# `print` is left out, so that `from nanguard import *` does not replace the builtin.
+__all__ = [
+    "ArraySummary",
+    "Audit",
+    "Bundle",
+    "NanguardError",
+    "NumericalInstabilityException",
+    "Report",
+    "__version__",
+    "add_sink",
+    "audit",
+    "check",
+    "check_finite",
+    "diagnose",
+    "disable",
+    "dump_jaxpr",
+    "dump_stablehlo",
+    "enable",
+    "format_jaxpr",
+    "format_stablehlo",
+    "inspect",
+    "load_bundle",
+    "remove_sink",
+    "sinks",
+    "static_assert",
+    "static_print",
+    "summarize",
+    "sync",
+    "testing",
+    "watch",
+]

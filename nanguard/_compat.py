@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jax._src import (
     dispatch,
     distributed,
     pjit,
+    pmap,
     sharding_impls,
     source_info_util,
 )
@@ -23,6 +23,7 @@ from jax._src import api as _api
 from jax._src import checkify as _checkify
 from jax._src import shard_map as _shard_map
 from jax._src.interpreters import batching, partial_eval
+from jax._src.lax import lax as _lax
 from jax._src.state import discharge
 from jax._src.tree_util import none_leaf_registry
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
@@ -31,7 +32,9 @@ is_top_level: Callable[[], bool] = core.trace_state_clean
 debug_effect = debugging.debug_effect
 zeros_like_aval = ad_util.zeros_like_aval
 
-plain_jit: Any = _api.jit  # the global switch replaces `jax.jit`
+# The global switch replaces `jax.jit` and `jax.pmap`.
+plain_jit: Any = _api.jit
+plain_pmap: Any = pmap.pmap
 
 _JIT_TYPE = type(plain_jit(lambda: None))
 
@@ -39,6 +42,11 @@ _JIT_TYPE = type(plain_jit(lambda: None))
 def process_index() -> int:
     """As `jax.process_index`, which would start the backend."""
     return distributed.global_state.process_id
+
+
+def weakly_typed(array: Any) -> Any:
+    """The array as if it had been made from a Python number."""
+    return _lax._convert_element_type(array, array.dtype, weak_type=True)
 
 
 # Jitted functions
@@ -66,7 +74,8 @@ def jit_settings(jitted: Any) -> JitSettings:
 
 def jit_with_extra_result(jitted: Any, fn: Callable[..., tuple[Any, Any]]) -> Any:
     """Jit `fn` with all of `jitted`'s settings; `fn` returns `(that result, anything else)`."""
-    info, changes = jitted._jit_info, {}
+    info = jitted._jit_info
+    changes: dict[str, Any] = {}
     for kind, unset in (("out_shardings", sharding_impls.UNSPECIFIED), ("out_layouts", None)):
         given = getattr(info, f"{kind}_treedef").unflatten(getattr(info, f"{kind}_leaves"))
         leaves, treedef = none_leaf_registry.flatten((given, unset))
@@ -93,7 +102,7 @@ def jit_is_disabled() -> bool:
 
 
 def is_pmapped(fn: Any) -> bool:
-    return inspect.isfunction(fn) and fn.__globals__.get("__name__") == "jax._src.pmap"
+    return type(fn) is FunctionType and fn.__globals__.get("__name__") == "jax._src.pmap"
 
 
 def traced_jaxpr(traced: Any) -> ClosedJaxpr:

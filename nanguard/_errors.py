@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,14 @@ class UsageError(NanguardError, ValueError, TypeError):
     """nanguard was given something that it cannot use; the message says what to do."""
 
 
+class BundleError(NanguardError, ValueError):
+    """A crash bundle cannot be opened or replayed."""
+
+
+class MissingExtraError(NanguardError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class StaticAssertionError(NanguardError, AssertionError):
     """The condition of a `static_assert` was false."""
 
@@ -55,3 +64,12 @@ def nearest(word: str, choices: Iterable[str], most: int = 5) -> str:
     listed = ", ".join(difflib.get_close_matches(word, choices, n=most, cutoff=0.0))
     more = f" (and {len(choices) - most} more)" if len(choices) > most else ""
     return (listed or "none") + more
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"This needs {module}. Install it, or nanguard's `{extra}` extra."
+        ) from error

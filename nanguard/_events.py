@@ -63,7 +63,8 @@ def emit(
     record = _json.strict({"event": event, **own, **stamp})
     record |= {key: _json.strict(value) for key, value in context.items() if key not in record}
     log = functools.partial(_log, logger, level or _LEVELS[event])
-    for deliver in (_append_to_log_file, log, _delivery.send, *listeners):
+    routes: list[Callable[[Event], None]] = [_append_to_log_file, log, _delivery.send, *listeners]
+    for deliver in routes:
         try:
             deliver(record)
         except Exception as error:
@@ -83,7 +84,9 @@ def _log(logger: Any, level: str, record: Event) -> None:
     if logger is None:  # unconfigured, structlog prints to stdout, which may be the user's data
         logger = structlog.get_logger("nanguard") if structlog.is_configured() else _stdlib_logger
     if isinstance(logger, logging.Logger | logging.LoggerAdapter):
-        getattr(logger, level)("%s", json.dumps(record), extra={"nanguard": record})
+        # With no handler, Python writes to a terminal, where JSON would bury the exception.
+        text = json.dumps(record) if logger.hasHandlers() else "{event}: {message}".format(**record)
+        getattr(logger, level)("%s", text, extra={"nanguard": record})
     else:
         fields = dict(record)
         getattr(logger, level)(fields.pop("event"), **fields)

@@ -30,6 +30,10 @@ class Setting(Generic[_T]):
     def text(self) -> str:
         return os.environ.get(self.name, "").strip()
 
+    @property
+    def default_text(self) -> str:
+        return "off" if self.default is False else str(self.default or "none")
+
     def read(self) -> _T:
         """The current value. Unset and empty both mean the default."""
         try:
@@ -62,6 +66,12 @@ def _globs(text: str) -> tuple[str, ...]:
 
 def _boolean_or_globs(text: str) -> bool | tuple[str, ...]:
     return _boolean(text) if _unquoted(text).lower() in _TRUE + _FALSE else _globs(text)
+
+
+def _count(text: str) -> int:
+    if not _unquoted(text).isdecimal():
+        raise ValueError("a whole number, such as 4096")
+    return int(_unquoted(text))
 
 
 def _path(text: str) -> str:
@@ -103,6 +113,13 @@ BUNDLE_DIR: Setting[str | None] = Setting(
     _path,
     None,
     "The default for `bundle_dir`: where crash bundles go.",
+)
+BUNDLE_LIMIT_MB = Setting(
+    "NANGUARD_BUNDLE_LIMIT_MB",
+    "number",
+    _count,
+    2048,
+    "The most data that one crash bundle may hold, when it is written or opened.",
 )
 ONLY: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_ONLY",

@@ -83,9 +83,9 @@ def source_line(frame: Frame) -> str | None:
     return linecache.getline(frame.file, frame.line).strip() or None
 
 
-def is_library_file(file: str) -> bool:
-    """Whether the file belongs to Python, JAX, nanguard or a framework built on JAX."""
-    return _rank(file) >= _FRAMEWORK
+def is_jax_file(file: str) -> bool:
+    """Whether the file belongs to JAX, to nanguard, or to Python itself."""
+    return _rank(file) == _JAX
 
 
 def is_installed_file(file: str) -> bool:

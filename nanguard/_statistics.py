@@ -58,8 +58,9 @@ def is_in_host_memory(array: Any) -> bool:
     """Whether numpy can read the whole array without a copy."""
     if not isinstance(array, jax.Array):
         return True
-    device, *others = array.sharding.device_set
-    return not others and (device.platform == "cpu" or array.sharding.memory_kind == "pinned_host")
+    devices: list[Any] = list(array.sharding.device_set)
+    is_host = devices[0].platform == "cpu" or array.sharding.memory_kind == "pinned_host"
+    return is_host and len(devices) == 1
 
 
 def device_name(device: Any) -> str:
@@ -132,7 +133,7 @@ def _is_on_device(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
-def _with_shards(summary: ArraySummary, array: jax.Array) -> ArraySummary:
+def _with_shards(summary: ArraySummary, array: Any) -> ArraySummary:
     by_device = {s.device.id: _moments.of_block(s.data) for s in array.addressable_shards}
     if not array.is_fully_addressable:
         by_device = _share_between_processes(by_device)
@@ -158,7 +159,7 @@ def _share_between_processes(by_device: dict[int, Moments]) -> dict[int, Moments
     for row, (device_id, moments) in zip(rows, by_device.items(), strict=False):
         row[:] = device_id, *moments
     words = multihost_utils.process_allgather(rows.view(np.uint32), tiled=True)  # keeps 64 bits
-    types = [type(default) for default in Moments()]
+    types: list[Any] = [type(default) for default in Moments()]
     return {
         int(row[0]): Moments(*(cast(value) for cast, value in zip(types, row[1:], strict=True)))
         for row in np.ascontiguousarray(words).view(np.float64)

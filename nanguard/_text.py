@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import os
 import textwrap
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nanguard.report import ArraySummary, Origin, Report
@@ -36,6 +36,8 @@ def format_report(report: Report) -> str:
     for what_if in report.what_ifs:
         outcome = "finite" if what_if.finite else "still fails"
         lines += _section("Tried", f"{outcome} {what_if.change}")
+    if report.history:
+        lines += _section("History", _growth(report.history))
     lines.append("")
     lines += [textwrap.indent(str(array), "  ") for array in report.arrays[:_ARRAYS_SHOWN]]
     if len(report.arrays) > _ARRAYS_SHOWN:
@@ -56,11 +58,7 @@ def headline(report: Report) -> str:
 
 
 def one_line(report: Report) -> str:
-    origin = report.origin
-    if origin is None:
-        return headline(report)
-    cause = f"argument {origin.input}" if origin.input else _operation_place(origin)
-    return f"{headline(report)}: {cause}"
+    return f"{headline(report)}: {cause(report.origin)}" if report.origin else headline(report)
 
 
 def format_summary(array: ArraySummary) -> str:
@@ -71,7 +69,7 @@ def format_summary(array: ArraySummary) -> str:
         counts = f"    {array.nan} NaN, {infs} Inf, {array.finite} finite"
         if array.finite:
             names = ("min", "max", "mean", "std")
-            counts += ": " + "  ".join(f"{name} {_number(getattr(array, name))}" for name in names)
+            counts += ": " + "  ".join(f"{name} {number(getattr(array, name))}" for name in names)
         if array.first_bad:
             counts += f"; first bad at {list(array.first_bad)}"
         lines.append(counts)
@@ -102,19 +100,17 @@ def _section(title: str, text: str) -> list[str]:
 
 
 def _origin_lines(origin: Origin) -> list[str]:
-    if origin.input is not None:
-        kind = _KINDS.get(origin.kind, origin.kind)
-        lines = _section("Origin", f"argument {origin.input} already held {kind}")
-    else:
-        lines = _section("Origin", _operation_place(origin))
+    lines = _section("Origin", cause(origin))
     if origin.source:
         lines.append(f"{origin.line:>8} | {origin.source}")
     if origin.result is not None:
-        lines.append(_MARGIN + _culprit_element(origin, origin.result))
+        lines.append(_MARGIN + culprit_element(origin, origin.result))
     return lines
 
 
-def _operation_place(origin: Origin) -> str:
+def cause(origin: Origin) -> str:
+    if origin.input is not None:
+        return f"argument {origin.input} already held {_KINDS.get(origin.kind, origin.kind)}"
     relation = "backward pass of" if origin.phase == "backward" else "at"
     text = f"{origin.primitive}, {relation} {place(origin.file, origin.line)}"
     if origin.scope:
@@ -126,8 +122,8 @@ def _operation_place(origin: Origin) -> str:
     return text
 
 
-def _culprit_element(origin: Origin, result: ArraySummary) -> str:
-    values: Sequence[str] = [_number(value) for value in origin.values]
+def culprit_element(origin: Origin, result: ArraySummary) -> str:
+    values: Sequence[str] = [number(value) for value in origin.values]
     if origin.input is not None:
         text = origin.kind
     elif len(values) == 2 and origin.primitive in _INFIX:
@@ -142,6 +138,19 @@ def _culprit_element(origin: Origin, result: ArraySummary) -> str:
     return f"{text} at {list(origin.index)}; {bad} of {size} elements of {type_name(result)}"
 
 
+def _growth(history: Mapping[str, Any]) -> str:
+    grown = []
+    for path, series in history.items():
+        if (since := series.get("growing_since")) is not None:
+            peaks = [peak for peak in series["absmax"] if not isinstance(peak, str)]
+            grown.append(f"{path} since step {since} ({peaks[0]:.3g} to {max(peaks):.3g})")
+    if not grown:
+        steps = next(iter(history.values()))["steps"]
+        return f"no leaf grew much in the last {len(steps)} steps"
+    more = f"; and {len(grown) - _ARRAYS_SHOWN} more" if len(grown) > _ARRAYS_SHOWN else ""
+    return f"grew first: {'; '.join(grown[:_ARRAYS_SHOWN])}{more}"
+
+
 def _trail_steps(report: Report) -> Iterator[str]:
     kind = report.origin.kind if report.origin else report.trail[0].kind
     yield kind
@@ -153,5 +162,5 @@ def _trail_steps(report: Report) -> Iterator[str]:
         yield report.arrays[0].path if len(report.arrays) == 1 else f"{len(report.arrays)} arrays"
 
 
-def _number(value: object) -> str:
+def number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)

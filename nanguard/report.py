@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from nanguard import _json, _text
+from nanguard._page import render
 
 __all__ = ["ArraySummary", "Frame", "Origin", "Report", "Shard", "TrailStep", "WhatIf"]
 
@@ -121,10 +122,16 @@ class Report:
     what_ifs: tuple[WhatIf, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     environment: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    # For the HTML page only: too bulky for logs.
+    _exhibits: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data, schema 1."""
-        return {"schema": _SCHEMA, **_json.strict(dataclasses.asdict(self))}
+        fields = dataclasses.asdict(self)
+        del fields["_exhibits"]
+        return {"schema": _SCHEMA, **_json.strict(fields)}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
@@ -133,6 +140,15 @@ class Report:
 
     def __str__(self) -> str:
         return _text.format_report(self)
+
+    def _repr_html_(self) -> str | None:
+        try:
+            return render.fragment(self)
+        except ImportError:
+            return None  # without the `html` extra, notebooks fall back on text
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
 
 
 def _read(cls: type[_T], data: Any) -> _T:

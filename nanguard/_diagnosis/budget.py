@@ -28,7 +28,7 @@ class Budget:
         self._checks = 0
 
     def check(self) -> None:
-        """Raise if the time is up. Processes vote, as one that stopped alone would hang the rest."""
+        """Raise if the time is up. Processes vote: one that stopped alone would hang the rest."""
         expired = time.monotonic() > self._deadline
         if jax.process_count() > 1:
             self._checks += 1

@@ -1,6 +1,7 @@
 """Describes a birth in the report's terms: the origin, and the trail from it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -88,7 +89,7 @@ def _pick(array: Any, flat_index: Any) -> Any:
 
 def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     iterations, grid_index = [], None
-    for step, count in zip(path, path[1:], strict=False):
+    for step, count in itertools.pairwise(path):
         if not (isinstance(step, Loop) and isinstance(count, int)):
             continue
         if step.grid is None:

@@ -281,7 +281,7 @@ class _Pass(Tagger):
         self, op: Loop, inputs: list[Tagged], progress: Progress, end: int, *labels: Any
     ) -> Progress:
         """Run iterations compiled, giving each one label."""
-        advance = functools.partial(_advance_sealed, op, self.sinks)
+        advance: Any = functools.partial(_advance_sealed, op, self.sinks)
         if not self.eager:
             self.state, progress = advance(
                 progress.stacked, self.state, inputs, progress[:2], end, *labels
@@ -344,5 +344,6 @@ def _advance_sealed(
         sealed.label = first + stride * progress.done.astype(tags.DTYPE)
         return sealed.iterate(op, inputs, progress)
 
-    progress = sealed.advance(op, inputs, Progress(*done_and_carry, stacked), stop, iterate)
+    done, carry = done_and_carry
+    progress = sealed.advance(op, inputs, Progress(done, carry, stacked), stop, iterate)
     return sealed.state, progress

@@ -52,7 +52,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def _least(arrays: Sequence[Any]) -> Any:
-    return functools.reduce(jnp.minimum, [a for a in arrays if a is not None], CLEAN)
+    return functools.reduce(jnp.minimum, [CLEAN, *(a for a in arrays if a is not None)])
 
 
 def _reduce(tag: Any, axes: Any, keepdims: bool = False) -> Any:

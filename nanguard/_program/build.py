@@ -186,8 +186,9 @@ class _Builder:
 
 
 def _cast_and_multiply(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    pairs = zip(operands, eqn.invars, strict=True)
-    return _compat.bind(eqn, [lax.convert_element_type(x, var.aval.dtype) for x, var in pairs])
+    avals: list[Any] = [var.aval for var in eqn.invars]
+    pairs = zip(operands, avals, strict=True)
+    return _compat.bind(eqn, [lax.convert_element_type(x, aval.dtype) for x, aval in pairs])
 
 
 def _for_this_platform(params: dict[str, Any]) -> Any:

@@ -105,7 +105,7 @@ class Loop(Op):
 
     def position(self, count: Any) -> Any:
         """The index into the scanned arrays after `count` iterations."""
-        return self.length - 1 - count if self.reverse else count
+        return self.length - 1 - count if self.reverse and self.length else count
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -35,7 +35,8 @@ def run(
         for x, path, var in zip(inputs, input_paths, program.inputs, strict=False)
     ]
     outputs = [x.value for x in prober.run(program, tagged)]
-    return outputs, *prober.state
+    first, captured = prober.state
+    return outputs, first, captured
 
 
 class _Prober(Interpreter):

@@ -27,12 +27,29 @@ inside_watch = contextvars.ContextVar("inside_watch", default=False)
 _outer_arguments: contextvars.ContextVar[Inputs] = contextvars.ContextVar("outer_arguments")
 
 
-class Watched(Generic[_P, _R]):
-    """A function behind the screen. Other attributes, such as `lower`, are the bare function's."""
+class Wrapper:
+    """Stands in for a function. Other attributes, such as `lower`, are the bare function's."""
+
+    def __init__(self, fn: Any) -> None:
+        # Copied, since `jax.export` looks for `lower` and `trace` without `__getattr__`.
+        copied = (*functools.WRAPPER_ASSIGNMENTS, "lower", "trace")
+        functools.update_wrapper(self, fn, assigned=copied, updated=())  # type: ignore[arg-type]
+        self.__nanguard_bare__ = fn
+
+    def __get__(self: Any, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__nanguard_bare__, name)
+
+
+class Watched(Wrapper, Generic[_P, _R]):
+    """A function behind the screen."""
 
     def __init__(self, fn: Callable[_P, _R], options: Options) -> None:
-        functools.update_wrapper(self, fn, updated=())
-        self.__nanguard_bare__ = fn
+        super().__init__(fn)
         self._policy = Policy(options)
         self._interprets = _settings.INTERPRET.read()
         self._call = self._eager if self._interprets else _entry(fn, self._policy)
@@ -45,17 +62,12 @@ class Watched(Generic[_P, _R]):
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if not _compat.is_top_level():
             return traced.call(self.__nanguard_bare__, self._policy, args, kwargs)
+        return self.at_top_level(args, kwargs)
+
+    def at_top_level(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _compat.jit_is_disabled():
             return self._eager(args, kwargs)
         return self._call(args, kwargs)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.__nanguard_bare__, name)
 
     def __repr__(self) -> str:
         return f"nanguard.watch({self.__nanguard_bare__!r})"
@@ -65,7 +77,7 @@ class Watched(Generic[_P, _R]):
 
     @functools.cached_property
     def _eager_guard(self) -> Callable[..., Any]:
-        return _plain_entry(Guard(self.__nanguard_bare__, self._policy))
+        return _shielded(Guard(self.__nanguard_bare__, self._policy))
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -73,7 +85,7 @@ class Watched(Generic[_P, _R]):
                 return self._eager_guard(args, kwargs)
         except NumericalInstabilityException as error:
             if self._interprets:
-                interpret.point_at_guilty_line(error, self.__nanguard_bare__)
+                _shielded(interpret.point_at_guilty_line)(error, self.__nanguard_bare__)
             raise error from None
 
 
@@ -81,7 +93,7 @@ def _entry(fn: Any, policy: Policy) -> Callable[[tuple[Any, ...], dict[str, Any]
     if _compat.is_jitted(fn):
         return Guard(fn, policy, fn, _compat.jit_settings(fn).function).__call__
     if (inner := frameworks.inner_jit(fn)) is None:
-        return _plain_entry(Guard(fn, policy))
+        return _shielded(Guard(fn, policy))
 
     def guard_for(function: Any) -> Callable[..., Any]:
         guard = Guard(fn, policy, inner, function)
@@ -99,11 +111,13 @@ def _entry(fn: Any, policy: Policy) -> Callable[[tuple[Any, ...], dict[str, Any]
     return through_framework
 
 
-def _plain_entry(guard: Guard) -> Callable[..., Any]:
-    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _shielded(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the global switch from guarding what `fn` calls."""
+
+    def call(*args: Any) -> Any:
         token = inside_watch.set(True)
         try:
-            return guard(args, kwargs)
+            return fn(*args)
         finally:
             inside_watch.reset(token)
 
@@ -169,14 +183,21 @@ def watch(fn: Any = None, /, **options: Unpack[Given]) -> Any:
 def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | None:
     """Call `fn` once, and return the report of its NaN or Inf, or None if it is healthy.
 
-    Nothing is raised, logged or saved, and a `jax.jit` does not donate. Given a watched function, this uses its options.
+    Nothing is raised, logged or saved, and a `jax.jit` does not donate. Given a watched function,
+    this uses its options.
     """
     if not callable(fn):
         raise UsageError(f"diagnose needs a function, and got {type(fn).__name__}.")
     if isinstance(fn, types.MethodType) and _is_compiled(fn.__func__):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
+    return diagnose_with(options_of(fn), fn, args, kwargs)
+
+
+def diagnose_with(
+    options: Options, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Report | None:
     quiet = dataclasses.replace(
-        options_of(fn), on_error="raise", state=None, lag=0, history=0, bundle_dir=None
+        options, on_error="raise", state=None, lag=0, history=0, bundle_dir=None
     )
     fn = bare(fn)
     try:
@@ -199,10 +220,14 @@ def bare(fn: Any) -> Any:
 
 
 def named(options: Options, fn: Any) -> Options:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__qualname__)
-    return dataclasses.replace(options, name=options.name or name)
+    return dataclasses.replace(options, name=options.name or name_of(fn))
+
+
+def name_of(fn: Any) -> str:
+    if name := getattr(fn, "__qualname__", None):
+        return str(name)
+    inner = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
+    return getattr(fn, "__name__", type(fn).__qualname__) if inner is None else name_of(inner)
 
 
 def _is_compiled(fn: Any) -> bool:

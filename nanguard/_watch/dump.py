@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 
-from nanguard import _files, _paths, _settings, _traces
+from nanguard import _compat, _files, _paths, _settings, _traces
 from nanguard._watch.options import Options
 
 
@@ -31,8 +32,8 @@ def dumper(options: Options) -> Callable[..., None] | None:
         seen.add(plan)
         compiled = guarded.lower().compile()
         choices = _choices(runner, plan, time.perf_counter() - start)
-        bare = jax.jit(jax.extend.core.jaxpr_as_fun(plan.trace.jaxpr))
-        bare = bare.trace(*jax.tree.leaves(runner.signature.traced(args, kwargs)))
+        leaves = jax.tree.leaves(runner.signature.traced(args, kwargs))
+        bare = _compat.plain_jit(jaxpr_as_fun(plan.trace.jaxpr)).trace(*leaves)
         files = {
             "before.jaxpr": _traces.jaxpr_text(plan.trace.jaxpr, plan.trace.argument_paths),
             "after.jaxpr": _traces.jaxpr_text(guarded.jaxpr, plan.trace.argument_paths),

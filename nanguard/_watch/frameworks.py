@@ -7,6 +7,7 @@ Neither framework is imported here unless the user's function comes from it.
 import collections
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,15 +52,20 @@ def namer(function: Any) -> Namer:
     return _name_plain
 
 
-def users_function(function: Any, args: Sequence[Any]) -> Any:
-    """The function that the user wrote, given a call of the one that `jax.jit` holds."""
-    if namer(function) is _name_equinox:
-        return _equinox_call(args)[0]
-    return function.f if namer(function) is _name_nnx else function
+def is_jit_wrapper(module: str) -> bool:
+    """Whether the module calls `jax.jit` on behalf of its own caller."""
+    return module.startswith(("flax.nnx.transforms.", "equinox._jit", "equinox._compile_utils"))
+
+
+def globals_of(fn: Any) -> dict[str, Any]:
+    """The globals of the module that defines the function, under all its wrappers."""
+    while isinstance(fn := inspect.unwrap(fn), functools.partial):
+        fn = fn.func
+    return getattr(fn, "__globals__", {})
 
 
 def _slot(fn: Any) -> str:
-    module = type(fn).__module__
+    module = str(type(fn).__module__)
     if module.startswith("flax.nnx."):
         return "jitted_fn"
     return "_cached" if module == "equinox._jit" else ""

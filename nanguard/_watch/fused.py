@@ -116,8 +116,7 @@ class FusedRunner:
             result = result_tree.unflatten(results)
         else:
             result = run(*args, **kwargs)
-        outputs = list(zip(trace.output_paths, jax.tree.leaves(result) + refs, strict=True))
-        outputs = [leaf for leaf in _statistics.read_refs(outputs) if leaf[0] is not None]
+        outputs = _visible(trace, jax.tree.leaves(result) + refs)
         self.on_trace(
             list(zip(trace.input_paths, leaves + trace.captured_refs, strict=True)), outputs
         )
@@ -138,7 +137,7 @@ class FusedRunner:
         return result, (plan, screen, extras)
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any, Any]:
-        """Run the user's Python once. Returns its trace, its result's structure, and a jit of it."""
+        """Run the user's Python once: gives its trace, its result's structure, and a jit of it."""
         paths: list[Any] = []
         name = frameworks.namer(self.function)
 
@@ -153,6 +152,11 @@ class FusedRunner:
         traced = run.trace(*args, **kwargs)
         trace = Trace(_compat.traced_jaxpr(traced), paths[0], paths[1], compiled=True)
         return trace, traced.out_tree, run
+
+
+def _visible(trace: Trace, outputs: list[Any]) -> _paths.NamedLeaves:
+    named = zip(trace.output_paths, outputs, strict=True)
+    return _statistics.read_refs(leaf for leaf in named if leaf[0] is not None)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -202,9 +206,7 @@ class FusedCall(Call):
         if any(map(_statistics.is_deleted, results)) and self.entry and self.plan.can_rerun:
             results = self._rerun({})[0]  # read late, they have been donated in their turn
             self.was_rerun = True
-        trace = self.plan.trace
-        outputs = zip(trace.output_paths, results + trace.refs(self._given()), strict=True)
-        return _statistics.read_refs(leaf for leaf in outputs if leaf[0] is not None)
+        return _visible(self.plan.trace, results + self.plan.trace.refs(self._given()))
 
     def inputs(self) -> _paths.NamedLeaves:
         trace = self.plan.trace
@@ -233,7 +235,7 @@ class FusedCall(Call):
             return None
         if self.entry is None and not refs:
             return self.args, self.kwargs
-        tree = jax.tree.structure(self.runner.signature.traced(self.args, self.kwargs))
+        tree: Any = jax.tree.structure(self.runner.signature.traced(self.args, self.kwargs))
         traced = tree.unflatten([refs.get(path, x) for path, x in inputs[: tree.num_leaves]])
         return Signature.join(traced, self.runner.signature.statics(self.args, self.kwargs))
 
@@ -254,9 +256,9 @@ class FusedCall(Call):
                 "rebuilt ones. Pass keep_inputs=True"
             )
         if not self.plan.has_effects:  # otherwise it was another program that ran
-            devices = sorted(map(_statistics.device_name, self.screens[0].devices()))
+            devices = ", ".join(sorted(map(_statistics.device_name, self.screens[0].devices())))
             raise NotReproducible(
-                f"the same step on the same inputs was finite when run again on {', '.join(devices)}"
+                f"the same step on the same inputs was finite when run again on {devices}"
             )
 
     def is_finite_with(self, replacements: Mapping[str, Any]) -> bool:

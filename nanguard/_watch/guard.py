@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from nanguard import _events, _paths, _pending, _statistics
 from nanguard._diagnosis.blame import undisturbed
-from nanguard._errors import Inputs, NumericalInstabilityException
+from nanguard._errors import Inputs, NumericalInstabilityException, UsageError
 from nanguard._watch import history, state
 from nanguard._watch.call import Call
 from nanguard._watch.fused import FusedRunner
@@ -22,9 +22,11 @@ from nanguard.report import ArraySummary
 
 _HEALTH_INTERVAL = 10.0  # seconds
 
+started: set[str] = set()  # the names of the functions that have been guarded
+
 
 class Guard:
-    """`fn` is what the user watches; `jitted`, if given, is the `jax.jit` to fuse the screen into."""
+    """`fn` is what the user watches; the screen is fused into `jitted`, if that is given."""
 
     def __init__(self, fn: Any, policy: Policy, jitted: Any = None, function: Any = None) -> None:
         self.fn = fn
@@ -124,7 +126,9 @@ class Guard:
             finding = Investigation(self.fn, call, self.options, (array,)).inf_was_given()
             if finding is None:
                 break
-            legal += [array.path, *filter(None, [finding.origin and finding.origin.input])]
+            legal.append(array.path)
+            if finding.origin and finding.origin.input:
+                legal.append(finding.origin.input)
         if legal:
             allowed = (*(self.options.allow_inf or ()), *legal)  # type: ignore[misc]
             self.options = self.policy.options = dataclasses.replace(
@@ -144,13 +148,24 @@ class Guard:
     def _on_trace(self, inputs: _paths.NamedLeaves, outputs: _paths.NamedLeaves) -> None:
         """Refuse options that do not fit this signature, before it has run."""
         if self.options.on_error == "skip":
-            state.match(inputs, outputs, self.options.state)
+            try:
+                state.match(inputs, outputs, self.options.state)
+            except UsageError:
+                if not self.options.from_switch:
+                    raise
+                # The switch also meets functions that have no state, such as an evaluation.
+                self.options = dataclasses.replace(self.options, on_error="raise")
+                self.policy.options = self.options
         if not self.started:
             self.options.check_globs([path for path, _ in inputs], [path for path, _ in outputs])
             self.started = True
             count = len(self.options.rules.select(outputs))
             message = f"Guarding {self.options.name}: {count} float leaves."
-            self._emit("nanguard.started", message, None, leaves=count)
+            # Nothing in the code shows that the switch is on, so its line must be seen.
+            is_news = self.options.from_switch and self.options.name not in started
+            started.add(str(self.options.name))
+            level = "warning" if is_news else "info"
+            self._emit("nanguard.started", message, None, level=level, leaves=count)
 
     def _ask_number(self, arguments: Inputs) -> Any:
         assert self.options.step is not None

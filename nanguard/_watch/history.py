@@ -48,6 +48,7 @@ class Recorder:
         self._rows: collections.deque[tuple[int | None, np.ndarray]] = collections.deque(
             maxlen=max(options.history, _POINTS)
         )
+        self._limits = self._records = np.zeros(0)
         self._warned = False
 
     def add(self, step: int | None, leaves: Sequence[tuple[str, Any]], sizes: Any) -> None:

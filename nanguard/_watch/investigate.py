@@ -1,11 +1,12 @@
 """From a call that failed the screen to its report."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from nanguard import _compat, _in_program, _statistics
-from nanguard._diagnosis import hints
-from nanguard._diagnosis.blame import Finding, blame, explain
+from nanguard._diagnosis import exhibits, hints
+from nanguard._diagnosis.blame import Finding, blame, explain, undisturbed
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Sinks
 from nanguard._errors import CannotReplay
@@ -49,6 +50,7 @@ class Investigation:
             reason=finding.reason,
             hint=self._hint().strip() or None,
             what_ifs=tuple(self.tried),
+            _exhibits=self._exhibits(),
         )
 
     def inf_was_given(self) -> Finding | None:
@@ -122,6 +124,13 @@ class Investigation:
 
         inputs = [leaf for _, leaf in self.call.inputs()]
         return _compat.plain_jit(run)(inputs) if trace.compiled else run(inputs)
+
+    def _exhibits(self) -> dict[str, Any]:
+        origin, birth = self.finding.origin, self.finding.birth
+        with contextlib.suppress(Exception), undisturbed():  # the report is whole without them
+            if origin and birth:
+                return exhibits.collect(origin, birth.result)
+        return {}
 
     def _hint(self) -> str:
         hint = self.finding.hint or ""

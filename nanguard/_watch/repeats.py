@@ -38,7 +38,8 @@ class Repeats:
         return self._faults.setdefault(None, Fault(Report(), reason, total=0))
 
     def add(self, symptoms: Hashable, report: Report) -> None:
-        reason = f"it has the symptoms of an earlier failure, so was not replayed ({_text.one_line(report)})"
+        earlier = _text.one_line(report)
+        reason = f"it has the symptoms of an earlier failure, so was not replayed ({earlier})"
         self._faults[symptoms] = Fault(report, reason)
 
     def count(self, fault: Fault, report: Report, skipped: bool) -> None:
@@ -63,7 +64,8 @@ class Repeats:
         outcome = "skipped" if fault.skipped else "bad"
         _events.emit(
             "nanguard.repeated",
-            f"{fault.unlogged} more {outcome} steps in {name}, {fault.total} in all: {fault.reason}",
+            f"{fault.unlogged} more {outcome} steps in {name}, {fault.total} in all: "
+            + fault.reason,
             function=name,
             step=fault.last_step,
             logger=self._options.logger,

@@ -108,7 +108,7 @@ def _infer(
     in_place: bool,
 ) -> list[tuple[str, str]]:
     settings = {path for path, leaf in inputs if _is_weak(leaf)}  # such as a learning rate
-    arguments = collections.defaultdict(list)
+    arguments: dict[Structure, list[str]] = collections.defaultdict(list)
     for prefix, structure in ins.items():
         if not _covered(prefix, arguments[structure]):  # the outermost of two that are the same
             arguments[structure].append(prefix)

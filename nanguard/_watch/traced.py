@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from nanguard import _in_program, _paths, _statistics
+from nanguard._bundle import arrays
 from nanguard._errors import CannotReplay, Inputs, UsageError
 from nanguard._in_program import Check, Evidence
 from nanguard._program import boundaries, probes
@@ -23,6 +24,7 @@ from nanguard._watch.policy import Policy
 
 def call(fn: Any, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     options = policy.options
+    tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs))
     inputs = _statistics.read_refs(_paths.argument_leaves(fn, args, kwargs))
     step = options.step(*args, **kwargs) if options.step else None
@@ -46,7 +48,7 @@ def call(fn: Any, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any])
         )
         paths, values = [path for path, _ in checked], [leaf for _, leaf in checked]
         check = Check(f"in {options.name}", paths, site.on_failure, options.rules, options.stops)
-        extras = [-1 if step is None else step, boundary, *map(_raw, sent.values())]
+        extras = [-1 if step is None else step, boundary, *map(arrays.raw, sent.values())]
         _in_program.emit(check, failed, values, extras)
     if not pairs:
         return result
@@ -69,14 +71,6 @@ def _probe(fn: Any, options: Options, arguments: Inputs) -> tuple[Any, list[str]
     values = lax.stop_gradient(values)
     first = probes.run(trace.for_replay, found, values, trace.input_paths, options.rules)[1]
     return first, [boundary.name for boundary in found]
-
-
-def _raw(array: Any) -> Any:
-    return jax.random.key_data(array) if _is_key(array) else array
-
-
-def _is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -108,9 +102,9 @@ class _Site:
 
     def _count_skips(self, failed: plain.PlainCall) -> None:
         """Healthy calls never reach the host; but skips in a row all start from the same state."""
-        arrays = (leaf for path, leaf in failed.surviving_inputs() if path in self.held_back)
+        held = (leaf for path, leaf in failed.surviving_inputs() if path in self.held_back)
         checksum = functools.reduce(
-            lambda crc, x: zlib.crc32(np.asarray(x).tobytes(), crc), arrays, 0
+            lambda crc, x: zlib.crc32(np.asarray(x).tobytes(), crc), held, 0
         )
         if checksum != self.last_state:
             self.policy.skips_in_a_row = 0
@@ -118,7 +112,7 @@ class _Site:
 
 
 def _retyped(value: Any, aval: Any) -> Any:
-    if _is_key(aval):
+    if arrays.is_key(aval):
         return jax.random.wrap_key_data(value, dtype=aval.dtype)
     return jnp.asarray(value.item()) if aval.weak_type and not aval.shape else value
 

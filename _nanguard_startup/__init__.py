@@ -1,0 +1,1 @@
+"""The parts of nanguard that load in every process, and so must import neither it nor JAX."""

@@ -1,0 +1,3 @@
+from nanguard._cli import main
+
+raise SystemExit(main())

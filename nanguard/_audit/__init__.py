@@ -1,0 +1,1 @@
+"""`audit`: what every operation of a step does with its dtype's range."""

@@ -1,0 +1,179 @@
+"""Runs a program and measures each operation, keeping only the values that are still needed."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard import _compat
+from nanguard._diagnosis import kernels, rules, tagger, tags
+from nanguard._diagnosis.tagger import Tagger
+from nanguard._program.interpreter import Tagged
+from nanguard._program.ir import Const, Op, Program
+from nanguard._statistics import is_inexact
+
+_NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)  # labels: born in this operation, or before it
+
+# With operands that are finite and not zero, these give zero only by underflow.
+_NEVER_ZERO = {"mul", "div", "exp", "exp2", "pow", "integer_pow", "square", "logistic", "erfc"}
+_NEVER_ZERO |= {"convert_element_type"}
+_CONTRACTIONS = ("dot_general", "conv_general_dilated")
+_MASK_BELOW = -1e9
+_NEAR_MASK = 0.01
+
+
+class Reading(NamedTuple):
+    """Floats, as a long loop's counts outgrow int32."""
+
+    elements: Any = np.float32(0)
+    nan: Any = np.float32(0)
+    inf: Any = np.float32(0)
+    underflows: Any = np.float32(0)
+    absmax: Any = np.float64(0)
+
+    def plus(self, other: "Reading", xp: Any = np) -> "Reading":
+        sums = [a + b for a, b in zip(self[:-1], other[:-1], strict=True)]
+        return Reading(*sums)._replace(absmax=xp.maximum(self[-1], other[-1]))
+
+
+def run(program: Program, inputs: Sequence[Any]) -> tuple[list[Any], dict[Op, Reading]]:
+    meter = _EagerMeter(_finite_masks(program))
+    tagged = [
+        Tagged(x, tags.of_source(x, _OLD) if is_inexact(x) and not kernels.is_finite(x) else None)
+        for x in inputs
+    ]
+    return [x.value for x in meter.run(program, tagged)], meter.readings
+
+
+def _finite_masks(program: Program) -> tuple[float, ...]:
+    """The huge negative constants, such as `finfo.min`, that code writes in place of -inf."""
+    atoms = (atom for op in program.walk() for atom in op.inputs)
+    scalars = [a for a in atoms if isinstance(a, Const) and _is_real(a.aval) and not a.aval.shape]
+    return tuple(
+        {
+            float(const.value)
+            for const in scalars
+            if -np.inf < float(const.value) <= _MASK_BELOW
+            or float(const.value) == float(jnp.finfo(jnp.float16).min)
+        }
+    )
+
+
+def _is_real(x: Any) -> bool:
+    return is_inexact(x) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _is_measured(op: Op) -> bool:
+    return not op.programs and tagger.can_give_birth(op)
+
+
+class _EagerMeter(Tagger):
+    """Op by op, so that no fusion hides an overflow. Control flow runs compiled."""
+
+    def __init__(self, masks: tuple[float, ...]) -> None:
+        super().__init__({})
+        self.masks = masks
+        self.readings: dict[Op, Reading] = {}
+
+    def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        if not op.programs:
+            return self.primitive(op, inputs)
+        inner = [x for program in op.programs for x in program.walk() if _is_measured(x)]
+
+        def compiled(inputs: list[Tagged]) -> tuple[list[Tagged], list[Reading]]:
+            meter = _StagedMeter(inner, self.masks)
+            return meter.step(op, inputs), meter.state
+
+        results, readings = _compat.plain_jit(compiled)(inputs)
+        self.readings.update(zip(inner, jax.device_get(readings), strict=True))
+        return [_without_clean_tag(x) for x in results]
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        if op.is_fatal_check:
+            return []
+        results = list(map(_without_clean_tag, kernels.apply(op, inputs, _NEW)[0]))
+        if _is_measured(op):
+            self.readings[op] = jax.device_get(_read(op, inputs, results, self.masks))
+        return list(map(_aged, results))
+
+
+class _StagedMeter(Tagger):
+    def __init__(self, ops: list[Op], masks: tuple[float, ...]) -> None:
+        super().__init__({}, [Reading() for _ in ops], _NEW)
+        self.positions = {op: position for position, op in enumerate(ops)}
+        self.masks = masks
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        results = super().primitive(op, inputs)
+        if op in self.positions:
+            position, self.state = self.positions[op], list(self.state)
+            reading = _read(op, inputs, results, self.masks)
+            self.state[position] = self.state[position].plus(reading, jnp)
+        return list(map(_aged, results))
+
+    def local_state(self) -> list[Reading]:
+        return [Reading() for _ in self.state]
+
+    def merge_states(self, stacked: list[Reading]) -> None:
+        totals = [Reading(*map(jnp.sum, r))._replace(absmax=r[-1].max()) for r in stacked]
+        self.state = [old.plus(new, jnp) for old, new in zip(self.state, totals, strict=True)]
+
+
+def _without_clean_tag(x: Tagged) -> Tagged:
+    return Tagged(x.value) if x.tag is None or kernels.least(x.tag)[1] == tags.CLEAN else x
+
+
+def _aged(x: Tagged) -> Tagged:
+    return x if x.tag is None else Tagged(x.value, x.tag | _OLD)
+
+
+def _read(op: Op, inputs: list[Tagged], results: list[Tagged], masks: tuple[float, ...]) -> Reading:
+    operands = [x.value for x in inputs] if rules.is_elementwise(op.name) else []
+    exact = None
+    if op.name in _CONTRACTIONS and results[0].value.dtype.itemsize < 4:
+        wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
+        exact = _compat.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
+    floats = [x for x in results if is_inexact(x.value)]
+    return _measure(operands, floats, exact, op.name in _NEVER_ZERO, masks)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _measure(
+    operands: list[Any],
+    results: list[Tagged],
+    exact: Any,
+    never_zero: bool,
+    masks: tuple[float, ...],
+) -> Reading:
+    def is_mask(x: Any) -> Any:
+        near = [jnp.abs(_wide(x) / mask - 1) < _NEAR_MASK for mask in masks if _is_real(x)]
+        return functools.reduce(operator.or_, near, np.False_)
+
+    def count(flags: Any) -> Any:
+        return jnp.sum(flags, dtype=jnp.float32)
+
+    total = Reading()
+    for value, tag in results:
+        counted = ~functools.reduce(operator.or_, map(is_mask, [value, *operands]))
+        born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == _NEW
+        sources = [jnp.isfinite(x) & (x != 0) for x in operands]
+        not_zero = functools.reduce(operator.and_, sources, np.bool_(never_zero))
+        not_zero = not_zero if exact is None else exact != 0
+        size = jnp.where(counted & jnp.isfinite(value), jnp.abs(_wide(value)), 0).max(initial=0)
+        reading = Reading(
+            elements=np.float32(value.size),
+            nan=count(born & jnp.isnan(value)),
+            inf=count(born & counted & jnp.isinf(value)),
+            underflows=count(counted & not_zero & (value == 0)),
+            absmax=size,
+        )
+        total = total.plus(reading, jnp)
+    return total
+
+
+def _wide(x: Any) -> Any:
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x

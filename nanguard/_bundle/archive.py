@@ -1,0 +1,113 @@
+"""The bundle file: an uncompressed zip of `manifest.json` and named blobs."""
+
+import contextlib
+import datetime
+import json
+import os
+import re
+import secrets
+import shutil
+import tempfile
+import time
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from nanguard import _compat, _files, _settings
+from nanguard._errors import BundleError
+
+FORMAT = 1
+MOST_BUNDLES = 20
+
+_MANIFEST = "manifest.json"
+_KIND = "nanguard bundle"
+_OWN_NAME = re.compile(r"\w+-\d{8}T\d{6}-p\d+-[0-9a-f]{8}\.nanguard")
+_PARTIAL = ".nanguard-partial-"
+_ABANDONED_AFTER = 3600.0  # seconds
+_SPARE_DISK = 256 << 20  # left free, so that the user's checkpoint may still fit
+_TEXT_ALLOWANCE = 64 << 20  # for the manifest and the jaxpr, on top of the size limit
+
+
+def size_limit() -> int:
+    return _settings.BUNDLE_LIMIT_MB.read() << 20
+
+
+def write(folder: str, name: str, manifest: Mapping[str, Any], blobs: Mapping[str, Any]) -> str:
+    """Write a bundle that appears whole or not at all, and return its path."""
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    if shutil.disk_usage(folder).free < sum(map(len, blobs.values())) + _SPARE_DISK:
+        raise OSError(f"it would leave less than {_SPARE_DISK >> 20} MB free in {folder}")
+    stamp = datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S")
+    stem = f"{_files.safe_name(name)}-{stamp}-p{_compat.process_index()}-{secrets.token_hex(4)}"
+    path = Path(folder, f"{stem}.nanguard")
+    descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=folder)  # for the owner only
+    try:
+        with open(descriptor, "wb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                header = {"kind": _KIND, "format": FORMAT, "blobs": list(blobs)}
+                archive.writestr(_MANIFEST, json.dumps({**header, **manifest}, allow_nan=False))
+                for blob, data in blobs.items():
+                    archive.writestr(blob, data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # another process may be pruning too
+        _prune(path.parent)
+    return str(path)
+
+
+def _prune(folder: Path) -> None:
+    files = sorted((file.stat().st_mtime, file) for file in folder.iterdir())
+    bundles = [file for _, file in files if _OWN_NAME.fullmatch(file.name)]
+    abandoned = [
+        file
+        for modified, file in files
+        if file.name.startswith(_PARTIAL) and time.time() - modified > _ABANDONED_AFTER
+    ]
+    for file in bundles[:-MOST_BUNDLES] + abandoned:
+        file.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Return the manifest and every blob, each checked against its CRC."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if _MANIFEST not in archive.namelist():
+                raise BundleError(f"{path} is not a nanguard bundle: it has no {_MANIFEST}.")
+            _refuse_oversized(path, archive.infolist())
+            manifest = json.loads(archive.read(_MANIFEST))
+            _refuse_unknown(path, manifest)
+            return manifest, {name: archive.read(name) for name in manifest["blobs"]}
+    except OSError as error:
+        raise BundleError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except BundleError:
+        raise
+    except Exception as error:  # zipfile and json have many ways to say so
+        raise BundleError(
+            f"{path} is not a nanguard bundle, or is truncated or damaged ({error})."
+        ) from error
+
+
+def _refuse_oversized(path: Any, entries: Iterable[zipfile.ZipInfo]) -> None:
+    sizes = {entry: max(entry.file_size, entry.compress_size) for entry in entries}
+    manifest = sum(size for entry, size in sizes.items() if entry.filename == _MANIFEST)
+    if manifest > _TEXT_ALLOWANCE:
+        raise BundleError(f"{path} is too large: its manifest alone is {manifest >> 20} MB.")
+    if (total := sum(sizes.values())) > size_limit() + _TEXT_ALLOWANCE:
+        raise BundleError(
+            f"{path} is too large: it holds {total >> 20} MB. If you trust it, raise "
+            f"{_settings.BUNDLE_LIMIT_MB.name} from {size_limit() >> 20}."
+        )
+
+
+def _refuse_unknown(path: Any, manifest: Any) -> None:
+    if not (isinstance(manifest, dict) and manifest.get("kind") == _KIND):
+        raise BundleError(f"{path} is not a nanguard bundle: its {_MANIFEST} is someone else's.")
+    if manifest["format"] > FORMAT:
+        raise BundleError(
+            f"{path} has bundle format {manifest['format']}, which is newer than this nanguard "
+            f"reads ({FORMAT}). Upgrade nanguard."
+        )
