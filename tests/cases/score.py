@@ -1,0 +1,155 @@
+#!/usr/bin/env python
+"""Score a NaN tool on a folder of cases: does it blame the right line, and stay quiet otherwise?
+
+Exits 0 when every case is right. The last line is the tally.
+"""
+
+import argparse
+import contextlib
+import fnmatch
+import importlib.util
+import io
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType, TracebackType
+from typing import Any
+
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=4"
+)
+
+import jax
+from jax.experimental import checkify
+
+# A tool runs a case's step on some arguments and returns what it found, or None if it is quiet.
+# A finding always has "lines"; peers give nothing else, so they are scored on the line alone.
+Finding = dict[str, Any]
+Tool = Callable[[ModuleType, tuple], Finding | None]
+
+
+def innermost_line(case: ModuleType, tb: TracebackType | None) -> list[int]:
+    return [f.lineno for f in traceback.extract_tb(tb) if f.filename == case.__file__][-1:]
+
+
+def run_nanguard(case: ModuleType, args: tuple) -> Finding | None:
+    import nanguard
+
+    try:
+        jax.block_until_ready(nanguard.watch(jax.jit(case.step))(*args))
+    except nanguard.NumericalInstabilityException as error:
+        origin = error.report.to_dict()["origin"] or {}
+        in_case = Path(origin.get("file") or "").name == Path(case.__file__).name
+        return {**origin, "lines": [origin["line"]] if in_case else [], "detailed": True}
+    return None
+
+
+def debug_flags(infs: bool) -> Tool:
+    def run(case: ModuleType, args: tuple) -> Finding | None:
+        jax.clear_caches()  # a cached call skips the check
+        try:
+            chatter = contextlib.redirect_stdout(io.StringIO())
+            with chatter, jax.debug_nans(True), jax.debug_infs(infs):
+                jax.block_until_ready(jax.jit(case.step)(*args))
+        except FloatingPointError as error:
+            lines, link = [], error
+            while link is not None:  # the forward line of a backward fault is in the cause
+                lines += innermost_line(case, link.__traceback__)
+                link = link.__cause__
+            return {"lines": lines}
+        return None
+
+    return run
+
+
+def run_checkify(case: ModuleType, args: tuple) -> Finding | None:
+    jax.clear_caches()  # a cached helper keeps the source lines of an earlier case
+    error, _ = jax.jit(checkify.checkify(case.step, errors=checkify.float_checks))(*args)
+    found = error.get_exception()
+    if found is None:
+        return None
+    return {"lines": innermost_line(case, found.traceback_info.as_python_traceback())}
+
+
+TOOLS: dict[str, Tool] = {
+    "nanguard": run_nanguard,
+    "debug_nans": debug_flags(infs=False),
+    "debug_nans_infs": debug_flags(infs=True),
+    "checkify": run_checkify,
+}
+
+
+def judge_fault(case: ModuleType, found: Finding | None) -> str | None:
+    """Return what is wrong with a finding, or None if it is right."""
+    if found is None:
+        return "missed"
+    expect = case.EXPECT
+    if "input" in expect:
+        if expect["input"] not in (found.get("input") or ""):
+            return f"did not name input {expect['input']}"
+    else:
+        source = Path(case.__file__).read_text().splitlines()
+        culprits = {n for n, line in enumerate(source, 1) if "# culprit" in line}
+        if not culprits & set(found["lines"]):
+            return f"blamed line {found['lines']}, not {sorted(culprits)}"
+    if found.get("detailed"):
+        for key in ("kind", "phase", "iterations"):
+            if key in expect and found.get(key) != expect[key]:
+                return f"{key} is {found.get(key)!r}, not {expect[key]!r}"
+    return None
+
+
+def judge(case: ModuleType, tool: Tool) -> tuple[str | None, str | None]:
+    """Return what is wrong on the healthy arguments, and on the faulty ones."""
+
+    def attempt(check: Callable[[], str | None]) -> str | None:
+        try:
+            return check()
+        except Exception as error:
+            return f"crashed: {type(error).__name__}: {error}".splitlines()[0][:120]
+
+    quiet = attempt(lambda: "false alarm" if tool(case, case.good()) else None)
+    if case.EXPECT is None:
+        return quiet, None
+    return quiet, attempt(lambda: judge_fault(case, tool(case, case.bad())))
+
+
+def load(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(__file__).parent)
+    parser.add_argument("--tool", choices=TOOLS, default="nanguard")
+    parser.add_argument("--only", default="*", help="glob of case names")
+    options = parser.parse_args()
+
+    paths = sorted(options.folder.resolve().glob("*.py"))
+    cases = [
+        load(p) for p in paths if p.name != "score.py" and fnmatch.fnmatch(p.stem, options.only)
+    ]
+    if not cases:
+        parser.error("no case matches")
+    faulty = sum(case.EXPECT is not None for case in cases)
+    noisy = wrong = 0
+    for case in cases:
+        on_good, on_bad = judge(case, TOOLS[options.tool])
+        noisy += on_good is not None
+        wrong += on_bad is not None
+        for which, problem in (("good", on_good), ("bad", on_bad)):
+            if problem:
+                print(f"{case.__name__} {which}(): {problem}", flush=True)
+    print(
+        f"{options.tool} on jax {jax.__version__}: right origin {faulty - wrong}/{faulty}, "
+        f"quiet on healthy arguments {len(cases) - noisy}/{len(cases)}"
+    )
+    return int(bool(noisy or wrong))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

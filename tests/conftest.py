@@ -1,0 +1,24 @@
+import os
+
+import jax
+import pytest
+
+import nanguard
+
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("tests.helpers")
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("NANGUARD")]:
+        monkeypatch.delenv(name)
+    yield
+    nanguard.disable()
+    nanguard.sync()  # no test may leave a failure behind for the next
+
+
+@pytest.fixture
+def events():
+    with nanguard.testing.capture_events() as captured:
+        yield captured

@@ -1,0 +1,124 @@
+"""Which element feeds which: a decoy that is dropped on the way must never be blamed."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import nanguard
+from tests.helpers import assert_blames_culprit
+
+X = np.float32(np.arange(64).reshape(8, 8) + 1)
+KERNEL = np.ones((1, 1, 2, 2), np.float32)
+
+# Each keeps the last element's descendants and drops the first's.
+ROUTES = {
+    "slice": lambda x: x[4:],
+    "dot": lambda x: (x @ X)[4:],
+    "batched dot": lambda x: jnp.einsum("bi,bj->jbi", x, X)[:, 4:],
+    "sum": lambda x: x.sum(axis=0)[4:],
+    "max": lambda x: x.max(axis=1)[4:],
+    "cumsum": lambda x: jnp.cumsum(x[::-1], axis=0)[:4],
+    "gather": lambda x: x[np.array([7, 5])],
+    "scatter": lambda x: x.at[np.array([0])].set(1.0),
+    "segment sum": lambda x: jax.ops.segment_sum(x, np.arange(8) // 4, 2)[1],
+    "update slice": lambda x: lax.dynamic_update_slice(x, jnp.ones((2, 2)), (0, 0)),
+    "pad": lambda x: lax.pad(x, 0.0, [(-1, 1, 0), (0, 0, 1)]),
+    "conv": lambda x: lax.conv(x[None, None], KERNEL, (1, 1), "VALID")[..., 4:, :],
+    "pool": lambda x: lax.reduce_window(x, 0.0, lax.add, (2, 2), (2, 2), "VALID")[2:],
+    "fft": lambda x: jnp.fft.fft(x)[4:],
+    "batched solve": lambda x: jnp.linalg.solve(jnp.tile(jnp.eye(8), (8, 1, 1)), x[..., None])[4:],
+    "sort": lambda x: jnp.sort(x, axis=1)[4:],
+    "scan": lambda x: lax.scan(lambda c, row: (row, c + row), X[0], x)[1][4:],
+    "associative scan": lambda x: lax.associative_scan(jnp.add, x, reverse=True)[4:],
+    "tril": lambda x: jnp.tril(x[:, ::-1], -1),
+    "half precision": lambda x: x.astype(jnp.bfloat16)[4:],
+}
+
+
+@pytest.mark.parametrize("route", ROUTES.values(), ids=ROUTES)
+def test_only_the_element_that_arrives_is_blamed(route):
+    def step(x):
+        x = jnp.sqrt(x - 1.5)
+        x = jnp.log(7.9 - x)  # culprit
+        return route(x)
+
+    report = nanguard.diagnose(jax.jit(step), X)
+    assert_blames_culprit(report, primitive="log", index=(7, 7), kind="nan")
+
+
+def test_an_unknown_primitive_passes_blame_on():
+    def step(x):
+        x = jnp.log(x - 2)  # culprit
+        return jax.pure_callback(np.negative, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+    assert_blames_culprit(nanguard.diagnose(jax.jit(step), X))
+
+
+def test_a_cached_inner_jit_gets_this_callers_line():
+    def step(x):
+        harmless = jnp.linalg.norm(x)
+        scaled = x * 1e30
+        return harmless + jnp.linalg.norm(scaled)  # culprit
+
+    assert_blames_culprit(nanguard.diagnose(jax.jit(step), X), kind="inf")
+
+
+def test_a_custom_jvp_rule_is_backward_work():
+    @jax.custom_jvp
+    def root(x):
+        return jnp.sqrt(x)
+
+    @root.defjvp
+    def root_jvp(primals, tangents):
+        slope = 0.5 / jnp.sqrt(primals[0])  # culprit
+        return root(primals[0]), slope * tangents[0]
+
+    report = nanguard.diagnose(jax.jit(jax.grad(lambda x: root(x).sum())), X - 1)
+    assert_blames_culprit(report, phase="backward", primitive="div", values=(0.5, 0.0))
+
+
+def test_a_reversed_scan_reports_the_index_into_its_inputs():
+    def body(total, x):
+        return total + jnp.log(x), None  # culprit
+
+    step = jax.jit(lambda xs: lax.scan(body, 0.0, xs, reverse=True)[0])
+    assert_blames_culprit(nanguard.diagnose(step, np.float32([1, -1, 1, 1, 1])), iterations=(1,))
+
+
+def test_a_late_iteration_of_a_long_scan():
+    def body(total, i):
+        return total + 1 / (i - 9000), total  # culprit
+
+    step = jax.jit(lambda: lax.scan(body, 0.0, jnp.arange(10_000.0)))
+    assert_blames_culprit(nanguard.diagnose(step), iterations=(9000,))
+
+
+def test_the_origin_carries_scope_stack_and_operands():
+    def step(x):
+        with jax.named_scope("encoder"), jax.named_scope("norm"):
+            return jax.nn.standardize(x * 0, epsilon=0.0)  # culprit
+
+    report = nanguard.diagnose(jax.jit(step), X)
+    assert_blames_culprit(report, scope="encoder/norm", primitive="rsqrt")
+    assert report.origin.stack[-1].function == "standardize"
+    assert report.origin.operands[0].max == 0
+    assert [step.kind for step in report.trail] == ["nan"]
+
+
+@pytest.mark.parametrize(
+    ("fn", "advice"),
+    [
+        (lambda x: jnp.log(x - x), "log of 0"),
+        (lambda x: jnp.log(-x), "below 0"),
+        (lambda x: (x - x) / (x - x), "0 / 0"),
+        (lambda x: jnp.exp(x * 10), "above about 88.7"),
+        (lambda x: (x * 1e4).astype(jnp.float16), "before the cast"),
+        (lambda x: jnp.take(x, jnp.array([99])), "out of range"),
+        (lambda x: jnp.linalg.cholesky(-x), "positive definite"),
+        (jax.grad(lambda x: jnp.linalg.norm(x * 0)), "derivative of sqrt"),
+    ],
+)
+def test_the_hint_fits_the_operation_and_its_values(fn, advice):
+    assert advice in nanguard.diagnose(jax.jit(fn), X).hint

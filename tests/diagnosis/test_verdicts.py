@@ -1,0 +1,136 @@
+import itertools
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+import nanguard
+from nanguard._diagnosis import budget, kernels
+from tests import training
+from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, logarithm
+
+
+def test_healthy_is_none_and_keywords_go_to_the_function(events):
+    assert nanguard.diagnose(logarithm, x=GOOD) is None
+    assert nanguard.diagnose(logarithm, x=BAD).verdict == "computed"
+    assert events == []
+
+
+def test_diagnose_uses_a_watched_functions_options_and_does_not_donate():
+    step = nanguard.watch(jax.jit(logarithm, donate_argnums=0), allow_inf=True)
+    zeros = jnp.zeros(2)
+    assert nanguard.diagnose(step, zeros) is None
+    assert not zeros.is_deleted()
+
+
+def test_a_bad_argument_is_named():
+    report = nanguard.diagnose(jax.jit(lambda batch: batch["x"].sum()), {"x": GOOD * np.inf})
+    assert (report.verdict, report.origin.input) == ("input", "batch['x']")
+
+
+def test_a_fault_that_only_the_compiler_makes():
+    def step(a, b):
+        return jnp.sqrt(a * a - b)  # culprit
+
+    a = np.float32(np.linspace(1, 2, 64))
+    if np.isfinite(jax.jit(step)(a, a * a)).all():
+        pytest.skip("this CPU has no fused multiply-add")
+    report = nanguard.diagnose(jax.jit(step), a, a * a)
+    assert report.verdict == "compiled_only"
+    assert_blames_culprit(report, primitive="sqrt")
+
+
+def test_a_fault_that_does_not_come_back_names_the_device():
+    calls = itertools.count()
+
+    def flaky(x):
+        return x * np.float32(np.nan if next(calls) == 0 else 1)
+
+    step = jax.jit(lambda x: jax.pure_callback(flaky, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
+    report = nanguard.diagnose(step, GOOD)
+    assert (report.verdict, report.origin) == ("not_reproducible", None)
+    assert "cpu:0" in report.reason
+
+
+def test_an_untraceable_function_still_raises_with_statistics():
+    report = failure(nanguard.watch(lambda x: jnp.log(np.asarray(x))), jnp.asarray(BAD)).report
+    assert (report.verdict, report.arrays[0].nan) == ("undiagnosed", 1)
+    assert "cannot trace" in report.reason
+
+
+def test_an_error_in_nanguard_does_not_replace_the_users_failure(monkeypatch):
+    monkeypatch.setattr(kernels, "apply", lambda *args: 1 / 0)
+    report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
+    assert (report.verdict, report.arrays[0].nan) == ("undiagnosed", 1)
+    assert "ZeroDivisionError" in report.reason
+
+
+def test_the_users_callbacks_do_not_fire_again():
+    seen = []
+
+    def step(x):
+        jax.debug.callback(seen.append, x)
+        io_callback(seen.append, None, x)
+        return logarithm(x)
+
+    assert_blames_culprit(failure(nanguard.watch(jax.jit(step)), BAD).report)
+    jax.effects_barrier()
+    assert len(seen) == 2
+
+
+def test_the_timeout_gives_the_report_so_far():
+    report = failure(nanguard.watch(jax.jit(logarithm), diagnose_timeout=0), BAD).report
+    assert report.arrays[0].nan == 1
+    assert "diagnose_timeout" in report.reason
+
+
+def test_a_long_diagnosis_says_so_and_ctrl_c_ends_it(monkeypatch, capfd):
+    def interrupted(*args):
+        time.sleep(0.3)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(budget, "_NOTICE_AFTER", 0)
+    monkeypatch.setattr(kernels, "apply", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
+    signal.signal(signal.SIGINT, handler)
+    assert "interrupted" in report.reason
+    assert "looking for its origin" in capfd.readouterr().err
+
+
+def test_what_if_without_the_bad_rows():
+    batch = training.batch(0, poisoned=True)
+    batch["x"][6] = 0
+    (what_if,) = nanguard.diagnose(jax.jit(training.step), training.new_state(), batch).what_ifs
+    assert what_if.finite
+    assert what_if.change.startswith("without batch rows 3 and 6")
+
+
+@pytest.mark.parametrize(("scale", "finite"), [(5, True), (50, False)])
+def test_what_if_in_float32(scale, finite):
+    report = nanguard.diagnose(jax.jit(jnp.exp), np.float16([3, 4]) * scale)
+    assert [(w.change, w.finite) for w in report.what_ifs] == [
+        ("when this step runs in float32", finite)
+    ]
+
+
+def test_strict_jax_settings_do_not_disturb_diagnosis():
+    x = jnp.asarray(BAD)
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+    ):
+        report = failure(nanguard.watch(jax.jit(logarithm)), x).report
+    assert_blames_culprit(report)
+
+
+def test_float64():
+    with jax.enable_x64(True):
+        step = nanguard.watch(jax.jit(lambda x: (x * x, x.astype(jnp.float32) * 0)))
+        step(np.array([1e30]))
+        assert failure(step, np.array([1e200])).report.origin.result.dtype == "float64"

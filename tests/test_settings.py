@@ -1,0 +1,76 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import nanguard
+from nanguard import _cli, _settings
+from tests.helpers import BAD, ROOT, failure, logarithm
+
+
+@pytest.mark.parametrize("text", ["1", "true", " ON ", "Yes\r", '"1"', "TRUE\t"])
+def test_ways_to_say_yes(text, monkeypatch):
+    monkeypatch.setenv("NANGUARD", text)
+    assert _settings.SWITCH.read() is True
+
+
+@pytest.mark.parametrize("text", ["0", "False", " off", "NO ", "'no'"])
+def test_ways_to_say_no(text, monkeypatch):
+    monkeypatch.setenv("NANGUARD", text)
+    assert _settings.SWITCH.read() is False
+
+
+@pytest.mark.parametrize(
+    ("text", "globs"),
+    [
+        ("a, b ,", ("a", "b")),
+        ("return['x,y'],state.*", ("return['x,y']", "state.*")),
+        ('"return[0]"', ("return[0]",)),
+    ],
+)
+def test_lists_of_globs(text, globs, monkeypatch):
+    monkeypatch.setenv("NANGUARD_IGNORE", text)
+    assert _settings.IGNORE.read() == globs
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "choices"),
+    [
+        ("NANGUARD", "maybe", "1/true/on/yes"),
+        ("NANGUARD_ON_ERROR", "skpi", "raise, warn, skip, debug"),
+        ("NANGUARD_BUNDLE_LIMIT_MB", "2 GB", "whole number"),
+    ],
+)
+def test_a_bad_value_lists_the_choices(name, text, choices, monkeypatch):
+    monkeypatch.setenv(name, text)
+    with pytest.raises(nanguard.NanguardError, match=f"{name}=.*{choices}"):
+        nanguard.watch(logarithm)
+
+
+def test_a_misspelt_name_gets_the_nearest(monkeypatch):
+    monkeypatch.setenv("NANGUARD_ONERROR", "warn")
+    with pytest.warns(UserWarning, match="Valid names: NANGUARD_ON_ERROR"):
+        nanguard.watch(logarithm)
+
+
+def test_an_argument_beats_the_environment(monkeypatch):
+    monkeypatch.setenv("NANGUARD_ON_ERROR", "Warn")
+    monkeypatch.setenv("NANGUARD_IGNORE", "matches_nothing_here")
+    assert jnp.isnan(nanguard.watch(jax.jit(logarithm))(BAD)).any()
+    failure(nanguard.watch(jax.jit(logarithm), on_error="raise"), BAD)
+
+
+def test_knobs_prints_current_values(monkeypatch, capsys):
+    monkeypatch.setenv("NANGUARD_ON_ERROR", "warn")
+    assert _cli.main(["knobs"]) == 0
+    out = capsys.readouterr().out
+    assert "NANGUARD_ON_ERROR=warn\n" in out
+    assert all(f"{setting.name}=" in out for setting in _settings.ALL)
+
+
+def test_the_docs_table_is_the_declared_one():
+    rows = re.findall(r"^\| `NANGUARD.*", (ROOT / "docs" / "reference.md").read_text(), re.M)
+    assert rows == [
+        f"| `{s.name}` | {s.kind} | {s.default_text} | {s.help} |" for s in _settings.ALL
+    ]

@@ -1,0 +1,119 @@
+import json
+import socket
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import pallas as pl
+from jax.sharding import AxisType
+
+import nanguard
+from tests.helpers import assert_blames_culprit, failure, mesh, script, sharded
+
+X = np.ones((8, 4), np.float32)
+X[5, 1] = -1
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_jit_reports_the_bad_shard(kind):
+    def step(x, w):
+        hidden = jnp.log(x)  # culprit
+        return hidden @ w, hidden.mean()
+
+    with jax.set_mesh(mesh(kind)):
+        report = failure(nanguard.watch(jax.jit(step)), sharded(X, kind), jnp.eye(4)).report
+    assert_blames_culprit(report, index=(5, 1))
+    for array in (report.arrays[0], report.origin.result):
+        assert [(s.device, s.index) for s in array.bad_shards] == [("cpu:2", "[4:6, :]")]
+        assert "data" in array.residency
+
+
+COLLECTIVES = {
+    "psum": lambda x: x + jax.lax.psum(x, "data"),
+    "all_gather": lambda x: jax.lax.all_gather(x, "data").sum(0),
+    "ppermute": lambda x: jax.lax.ppermute(x, "data", [(i, (i + 1) % 4) for i in range(4)]),
+    "psum_scatter": lambda x: jax.lax.psum_scatter(x, "data", scatter_dimension=1, tiled=True),
+    "all_to_all": lambda x: jax.lax.all_to_all(x, "data", 1, 0, tiled=True),
+}
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES.values(), ids=COLLECTIVES)
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, lambda f: jax.grad(lambda x: (f(x) ** 2).sum())]
+)
+def test_shard_map_with_collectives(collective, transform):
+    @jax.shard_map(mesh=mesh(), in_specs=jax.P("data"), out_specs=jax.P("data"))
+    def step(x):
+        x = jnp.sqrt(x)  # culprit
+        return collective(x)
+
+    report = failure(nanguard.watch(jax.jit(transform(step))), sharded(X)).report
+    assert_blames_culprit(report, index=(2, 1, 1))  # the device, then the index in its shard
+
+
+def test_a_pallas_kernel_gives_its_line_and_grid_index():
+    def kernel(x_ref, out_ref):
+        out_ref[...] = jnp.log(x_ref[...])  # culprit
+
+    block = pl.BlockSpec((2, 2), lambda i, j: (i, j))
+    shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
+    call = pl.pallas_call(
+        kernel, shape, grid=(4, 2), in_specs=[block], out_specs=block, interpret=True
+    )
+    assert_blames_culprit(failure(nanguard.watch(jax.jit(call)), X).report, grid_index=(2, 0))
+
+
+WORKER = """
+import json, sys, jax, jax.numpy as jnp, numpy as np, nanguard
+
+address, process, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+jax.distributed.initialize(
+    address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
+)
+mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+
+def place(values, *spec):
+    return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P(*spec)), values)
+
+def update(w, x):
+    return w - 0.1 * jax.grad(lambda w: jnp.mean((jnp.log(x) @ w) ** 2))(w)
+
+step = nanguard.watch(jax.jit(update, donate_argnums=0), bundle_dir=folder)
+w = place(np.ones(3, np.float32))
+for number in range(9):
+    x = np.full((2, 3), -1 if (number, process) == (5, 1) else 2, np.float32)
+    try:
+        w = step(w, place(x, "data"))
+    except nanguard.NumericalInstabilityException as error:
+        print(json.dumps(error.report.to_dict()))
+        break
+"""
+
+
+def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, script(tmp_path, WORKER), address]
+    workers = [
+        subprocess.Popen([*command, process, tmp_path / "bundles"], stdout=subprocess.PIPE)
+        for process in "01"
+    ]
+    try:
+        first, second = (
+            json.loads(w.communicate(timeout=120)[0].splitlines()[-1]) for w in workers
+        )
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert first["step"] == second["step"] == 5
+    assert first["origin"] == second["origin"]
+    assert (first["origin"]["primitive"], first["origin"]["index"]) == ("log", [2, 0])
+    assert [report["environment"]["process_index"] for report in (first, second)] == [0, 1]
+    bundles = [nanguard.load_bundle(path) for path in (tmp_path / "bundles").iterdir()]
+    assert [bundle.inputs[0][1][:, 0].tolist() for bundle in bundles] == [[2, 2, -1, -1]] * 2
+    assert bundles[0].replay() is not None

@@ -1,0 +1,203 @@
+import functools
+
+import diffrax
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import optax
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+from numpyro.infer import SVI, Trace_ELBO
+
+import nanguard
+from tests import training
+from tests.helpers import assert_blames_culprit, assert_same_bits, failure
+
+ADAM = optax.adam(1e-2)
+
+
+def log_energy(hidden):
+    return jnp.log(jnp.sum(hidden * hidden, axis=-1))  # culprit
+
+
+def linen():
+    class Encoder(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return log_energy(nn.Dense(3, use_bias=False)(x))
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return Encoder(name="encoder")(x)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, x):
+        grads = jax.grad(lambda p: jnp.mean(state.apply_fn({"params": p}, x) ** 2))(state.params)
+        return state.apply_gradients(grads=grads)
+
+    params = Model().init(jax.random.key(0), jnp.ones((1, 4)))["params"]
+    state = TrainState.create(apply_fn=Model().apply, params=params, tx=ADAM)
+    return step, state, lambda step, state, x: step(state, x), lambda state: state.params
+
+
+class NnxModel(nnx.Module):
+    def __init__(self):
+        self.linear = nnx.Linear(4, 3, use_bias=False, rngs=nnx.Rngs(0))
+
+    def __call__(self, x):
+        return log_energy(self.linear(x))
+
+
+def flax_nnx(**settings):
+    @nnx.jit(**settings)
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(x) ** 2))(model))
+
+    def advance(step, state, x):
+        assert step(*state, x) is None
+        return state
+
+    model = NnxModel()
+    state = model, nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+    return step, state, advance, lambda state: state[0].linear.kernel[...]
+
+
+class EquinoxModel(eqx.Module):
+    linear: eqx.nn.Linear
+    activation: object
+
+    @jax.named_scope("EquinoxModel")
+    def __call__(self, x):
+        return log_energy(self.activation(self.linear(x)))
+
+
+def equinox(**settings):
+    @eqx.filter_jit(**settings)
+    def step(model, opt, x, label):
+        grads = eqx.filter_grad(lambda model: jnp.mean(jax.vmap(model)(x) ** 2))(model)
+        updates, opt = ADAM.update(grads, opt)
+        return eqx.apply_updates(model, updates), opt
+
+    model = EquinoxModel(eqx.nn.Linear(4, 3, use_bias=False, key=jax.random.key(0)), jnp.tanh)
+    state = model, ADAM.init(eqx.filter(model, eqx.is_array))
+    return step, state, lambda step, s, x: step(*s, x, "text"), lambda s: s[0].linear.weight
+
+
+def descend(w, x):
+    return w - 0.01 * jax.grad(lambda w: jnp.mean(log_energy(x @ w) ** 2))(w)
+
+
+def refs():
+    @jax.jit
+    def step(weights, x):
+        weights[...] = descend(weights[...], x)
+
+    def advance(step, weights, x):
+        step(weights, x)
+        return weights
+
+    return step, jax.new_ref(jnp.eye(4)), advance, lambda weights: weights[...]
+
+
+def pmap(**settings):
+    def step(w, x):
+        return jax.lax.pmean(descend(w, x), "devices")
+
+    def advance(step, w, x):
+        return step(w, x.reshape(4, 2, 4))
+
+    return jax.pmap(step, "devices", **settings), jnp.stack([jnp.eye(4)] * 4), advance, lambda w: w
+
+
+def svi():
+    def model(x):
+        mean = numpyro.sample("mean", dist.Normal(0, 1))
+        numpyro.sample("seen", dist.Normal(mean, 1, validate_args=False), obs=log_energy(x))
+
+    def guide(x):
+        numpyro.sample("mean", dist.Normal(numpyro.param("centre", 0.0), 0.1))
+
+    svi = SVI(model, guide, numpyro.optim.Adam(0.1), Trace_ELBO())
+    state = svi.init(jax.random.key(0), jnp.ones((8, 4)))
+    return jax.jit(svi.update), state, lambda step, state, x: step(state, x)[0], svi.get_params
+
+
+# How to build each, a leaf that its report must name, and its origin's scope.
+FRAMEWORKS = {
+    "linen": (linen, "return.params['encoder']['Dense_0']['kernel']", "Model/encoder"),
+    "nnx": (flax_nnx, "model.linear.kernel", "NnxModel"),
+    "nnx donated": (lambda: flax_nnx(donate_argnums=(0, 1)), "model.linear.kernel", "NnxModel"),
+    "equinox": (equinox, "return[0].linear.weight", "EquinoxModel"),
+    "equinox donated": (lambda: equinox(donate="all"), "return[0].linear.weight", "EquinoxModel"),
+    "refs": (refs, "weights", ""),
+    "pmap": (pmap, "return", ""),
+    "pmap donated": (lambda: pmap(donate_argnums=0), "return", ""),
+    "numpyro": (svi, "return[1]", ""),
+}
+
+
+def train(build, wrap, numbers, poisoned=()):
+    step, state, advance, parameters = build()
+    step = wrap(step)
+    for number in numbers:
+        state = advance(step, state, jnp.asarray(training.batch(number, number in poisoned)["x"]))
+    return parameters(state)
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_watched_training_ends_with_the_same_parameters(name):
+    build = FRAMEWORKS[name][0]
+    assert_same_bits(train(build, nanguard.watch, range(20)), train(build, lambda f: f, range(20)))
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_a_planted_fault_is_blamed_in_the_frameworks_own_words(name):
+    build, leaf, scope = FRAMEWORKS[name]
+    error = failure(train, build, nanguard.watch, range(9), {5})
+    assert_blames_culprit(error.report, scope=scope)
+    assert error.report.step == 5
+    assert leaf in [array.path for array in error.report.arrays]
+    assert nanguard.check_finite(error.inputs)
+
+
+@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name != "numpyro"])
+def test_skip_leaves_out_the_bad_step(name):
+    build = FRAMEWORKS[name][0]
+    skipped = train(build, nanguard.watch(on_error="skip"), range(6), {2})
+    assert_same_bits(skipped, train(build, lambda f: f, [0, 1, 3, 4, 5]))
+
+
+def test_a_captured_ref_is_checked():
+    total = jax.new_ref(jnp.zeros(8))
+
+    @nanguard.watch
+    @jax.jit
+    def step(x):
+        total[...] += log_energy(x)
+
+    step(training.batch(0)["x"])
+    assert_blames_culprit(failure(step, training.batch(0, poisoned=True)["x"]).report)
+
+
+def test_a_diffrax_solve_may_pad_with_inf():
+    def field(t, y, floor):
+        return -jnp.sqrt(y - floor)  # culprit
+
+    @jax.jit
+    def solve(floor):
+        settings = {"saveat": diffrax.SaveAt(steps=True), "max_steps": 16, "args": floor}
+        return diffrax.diffeqsolve(
+            diffrax.ODETerm(field), diffrax.Euler(), 0, 1, 0.125, jnp.ones(2), **settings
+        ).ys
+
+    assert "allow_inf=['return']" in failure(nanguard.watch(solve), -9.0 + 8.9).report.hint
+    watched = nanguard.watch(solve, allow_inf=True)
+    assert np.isinf(watched(-0.1)).any()
+    assert_same_bits(watched(-0.1), solve(-0.1))
+    assert_blames_culprit(failure(watched, 0.9).report)

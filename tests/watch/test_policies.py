@@ -1,0 +1,182 @@
+import os
+import pty
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax.training.dynamic_scale import DynamicScale
+
+import nanguard
+from examples import digits
+from nanguard._watch import investigate
+from tests import training
+from tests.helpers import (
+    BAD,
+    GOOD,
+    assert_blames_culprit,
+    assert_same_bits,
+    failure,
+    logarithm,
+    named,
+    script,
+)
+
+donation = pytest.mark.parametrize("donate", [(), 0])
+
+
+@donation
+def test_warn_gives_the_bare_steps_outputs(donate, events):
+    bare = jax.jit(training.step, donate_argnums=donate)
+    state = training.train(nanguard.watch(bare, on_error="warn"), 6, poisoned={3})
+    jax.tree.map(np.testing.assert_array_equal, state["opt"], training.train(bare, 6, {3})["opt"])
+    assert_blames_culprit(nanguard.Report.from_dict(named(events, "failure")[0]))
+
+
+def test_a_callable_decides():
+    reports = []
+    assert jnp.isnan(nanguard.watch(jax.jit(logarithm), on_error=reports.append)(BAD)[2])
+    assert_blames_culprit(reports[0])
+    with pytest.raises(SystemExit):
+        nanguard.watch(jax.jit(logarithm), on_error=sys.exit)(BAD)
+
+
+def test_debug_without_a_terminal_raises():
+    assert_blames_culprit(failure(nanguard.watch(logarithm, on_error="debug"), BAD).report)
+
+
+def test_debug_on_a_terminal_has_the_operands_at_hand(tmp_path):
+    program = script(
+        tmp_path,
+        """
+        import jax, jax.numpy as jnp, nanguard
+        nanguard.watch(jax.jit(lambda x: jnp.log(x - 8)), on_error="debug")(jnp.ones(1))
+        """,
+    )
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"p (report.origin.primitive, float(operands[0][0]))\nc\n")
+    result = subprocess.run(
+        [sys.executable, program],
+        stdin=terminal,
+        stdout=terminal,
+        stderr=subprocess.PIPE,
+        timeout=120,
+    )
+    os.close(terminal)
+    assert "('log', -7.0)" in os.read(keyboard, 1 << 16).decode()
+    assert b"NumericalInstabilityException" in result.stderr
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: jax.jit(f, donate_argnums=0), lambda f: f])
+def test_skip_restores_the_state_and_moves_the_key_on(wrap):
+    step = nanguard.watch(wrap(training.step), on_error="skip")
+    bare, state, expected = wrap(training.step), training.new_state(), training.new_state()
+    for number in range(7):
+        poisoned = number in (2, 3, 5)
+        state, loss = step(state, training.batch(number, poisoned))
+        assert np.isfinite(loss) != poisoned
+        if not poisoned:
+            expected, _ = bare(expected, training.batch(number))
+    assert_same_bits(state.pop("key"), training.train(bare, 7)["key"])
+    assert_same_bits(state, {"params": expected["params"], "opt": expected["opt"]})
+
+
+@donation
+def test_skip_raises_after_max_skips_with_the_good_state(donate):
+    bare = jax.jit(training.step, donate_argnums=donate)
+    step = nanguard.watch(bare, on_error="skip", max_skips=2)
+    error = failure(training.train, step, 9, poisoned={1, 3, 4, 5})
+    assert error.report.step == 5
+    assert_blames_culprit(error.report)
+    assert np.isfinite(error.inputs[0][0]["params"]["w"]).all()
+
+
+def test_ambiguous_state_is_refused_before_the_first_step():
+    bare = jax.jit(lambda w, x: w + logarithm(x), donate_argnums=0)
+    weights = jnp.ones(4)
+    with pytest.raises(nanguard.NanguardError, match=r"state=\{'w': 'return'\}"):
+        nanguard.watch(bare, on_error="skip")(weights, BAD)
+    skipped = nanguard.watch(bare, on_error="skip", state={"w": "return"})(weights, BAD)
+    np.testing.assert_array_equal(skipped, np.ones(4))
+
+
+def test_params_and_optimiser_state_as_separate_arguments():
+    def step(params, opt, batch):
+        state, loss = training.step({**training.new_state(), "params": params, "opt": opt}, batch)
+        return loss, state["params"], state["opt"]
+
+    state = training.new_state()
+    arguments = state["params"], state["opt"], training.batch(0, poisoned=True)
+    assert_same_bits(nanguard.watch(jax.jit(step), on_error="skip")(*arguments)[1:], arguments[:2])
+
+
+def scaled_step(state, x):
+    def loss(w):
+        return jnp.sum(w.astype(jnp.float16) * x).astype(jnp.float32)
+
+    scale, is_finite, value, grads = state["scale"].value_and_grad(loss)(state["w"])
+    return {"w": state["w"] - 0.1 * grads, "scale": scale}, value, is_finite
+
+
+def scaled_state():
+    return {
+        "w": jnp.ones(4),
+        "scale": DynamicScale(fin_steps=jnp.int32(0), scale=jnp.float32(2**18)),
+    }
+
+
+def test_routine_overflow_under_dynamic_scale_is_no_failure():
+    def step(state, x):
+        new, loss, is_finite = scaled_step(state, x)
+        return {**new, "w": jnp.where(is_finite, new["w"], state["w"])}, loss
+
+    watched, state = nanguard.watch(jax.jit(step)), scaled_state()
+    for _ in range(8):
+        state, _ = watched(state, np.float16(GOOD))
+    assert state["scale"].scale < 2**16
+    assert (state["w"] < 1).all()
+
+
+def test_skip_lets_the_loss_scale_fall():
+    step, state = nanguard.watch(jax.jit(scaled_step), on_error="skip"), scaled_state()
+    for _ in range(8):
+        state, *_ = step(state, np.float16(GOOD))
+    assert step.last_report is None
+    assert (state["w"] < 1).all()
+
+
+def test_a_thousand_bad_steps_give_one_replay_and_a_handful_of_lines(events, monkeypatch):
+    replays, blame = [], investigate.blame
+    monkeypatch.setattr(investigate, "blame", lambda *args: replays.append(1) or blame(*args))
+    step = nanguard.watch(jax.jit(logarithm), on_error="warn")
+    for _ in range(1001):
+        step(BAD)
+    nanguard.sync()
+    assert (len(replays), len(named(events, "failure"))) == (1, 1)
+    assert len(events) <= 8
+    assert sum(event["count"] for event in named(events, "repeated")) == 1000
+    assert step.last_report.step == 1000
+
+
+def test_digits_with_one_percent_corrupted_batches_loses_under_a_point(events):
+    corrupted = set(np.random.default_rng(1).choice(1500, 15, replace=False).tolist())
+
+    def accuracy(step, corrupted):
+        state = digits.new_state()
+        state = state.replace(tx=optax.adam(1e-3))
+        for number, batch in enumerate(digits.batches(1500)):
+            if number in corrupted:
+                batch["image"][5, 20] = np.nan
+            state, _ = step(state, batch)
+        return digits.accuracy(state)
+
+    skipping = accuracy(nanguard.watch(digits.fixed_step, on_error="skip"), corrupted)
+    nanguard.sync()
+    assert skipping > 0.95
+    assert abs(skipping - accuracy(digits.fixed_step, ())) <= 0.01
+    logged = [event["step"] for event in named(events, "skipped")]
+    logged += [step for event in named(events, "repeated") for step in event["steps"]]
+    assert sorted(logged) == sorted(corrupted)
