@@ -152,6 +152,11 @@ def manual_axes(eqn: JaxprEqn) -> tuple[Any, ...]:
     return tuple(name for name in eqn.params["mesh"].axis_names if name in mapped)
 
 
+def types_what_varies() -> bool:
+    """Whether this is inside a `shard_map` that has `check_vma` on."""
+    return bool(config._check_vma.value)
+
+
 def without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
     """Make Ref arguments into values, whose final contents follow the other results."""
     return discharge.discharge_state(closed)

@@ -77,11 +77,12 @@ def screen(leaves: Sequence[Any], allow_inf: Sequence[bool]) -> jax.Array:
     """Reduce float and complex arrays to the screen. It also serves as a checksum."""
     one_device = jax.device_count() == 1
     groups: dict[Any, list[jax.Array]] = {}
+    # Or XLA may merge the screen's cast or scale with the operation that overflowed, and undo it.
+    leaves = lax.optimization_barrier([lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves])
     for position, (leaf, inf_is_legal) in enumerate(zip(leaves, allow_inf, strict=True)):
-        leaf = lax.stop_gradient(jnp.asarray(leaf))
         for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,):
-            if part.dtype.itemsize < 4:  # or XLA may cancel the cast that overflowed
-                part = lax.convert_element_type(lax.optimization_barrier(part), jnp.float32)
+            if part.dtype.itemsize < 4:
+                part = lax.convert_element_type(part, jnp.float32)
             if inf_is_legal:
                 part = jnp.where(jnp.isinf(part), 0, part)
             key = jax.typeof(part) if one_device or part.size <= _SMALL else position

@@ -65,8 +65,8 @@ class Site:
         """Named scopes; or, as NNX sets none, the classes whose `__call__` is running."""
         if self.scopes:
             return "/".join(self.scopes)
-        modules = (code for code, _ in reversed(self.calls) if _rank(code.co_filename) != _JAX)
-        names = (code.co_qualname.split(".") for code in modules if not _is_transform(code))
+        modules = (code for code, _ in reversed(self.calls) if _may_hold_layers(code.co_filename))
+        names = (code.co_qualname.split(".") for code in modules)
         return "/".join(name[-2] for name in names if len(name) > 1 and name[-1] == "__call__")
 
 
@@ -103,8 +103,8 @@ def _folder(package: str) -> str:
     return os.path.dirname(file) + os.sep if file else "\0"
 
 
-def _is_transform(code: CodeType) -> bool:
-    return code.co_filename.startswith(os.path.join(_folder("flax"), "nnx", "transforms"))
+def _may_hold_layers(file: str) -> bool:
+    return _rank(file) < _FRAMEWORK or file.startswith(os.path.join(_folder("flax"), "nnx", "nn"))
 
 
 @functools.cache

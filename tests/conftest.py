@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.helpers")
 def clean_slate(monkeypatch):
     for name in [name for name in os.environ if name.startswith("NANGUARD")]:
         monkeypatch.delenv(name)
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # subprocesses get one device
     yield
     nanguard.disable()
     nanguard.sync()  # no test may leave a failure behind for the next

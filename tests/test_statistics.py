@@ -85,7 +85,7 @@ def test_a_sharded_array_names_its_bad_shards(kernel):
 
 
 def test_pinned_host_memory():
-    place = jax.sharding.SingleDeviceSharding(jax.devices()[0], memory_kind="pinned_host")
+    place = jnp.ones(1).sharding.with_memory_kind("pinned_host")
     s = summary(jax.device_put(np.float32([1, np.inf]), place))
     assert (s.residency, s.posinf) == ("cpu:0 pinned_host", 1)
 

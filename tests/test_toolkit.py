@@ -15,7 +15,7 @@ ABSTRACT = jax.ShapeDtypeStruct((2, 3), jnp.bfloat16)
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_print_shows_run_time_values_and_changes_nothing(transform):
     out = io.StringIO()
-    result = transform(lambda x: nanguard.print("{label}", x * 7, file=out))(GOOD)
+    result = transform(lambda x: nanguard.print("{label}", x * 7, file=out))(jnp.asarray(GOOD))
     jax.effects_barrier()
     np.testing.assert_array_equal(result, transform(lambda x: x * 7)(GOOD))
     assert "{label}: float32[" in out.getvalue()

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from nanguard._diagnosis import hints, origin
+from nanguard._diagnosis import hints, kernels, origin
 from nanguard._diagnosis.budget import Budget, OutOfTime
 from nanguard._diagnosis.replay import Birth, ReturnsConstant, Search
 from nanguard._diagnosis.tagger import Sinks
@@ -96,7 +97,7 @@ def blame(
             return _finding(trace, search, birth)
         op_by_op_fails = search.reached_sink
         confirm_repeatable()
-        birth = search.run(compiled=True)
+        birth = search.run(compiled=True) or _with_fused_products(search)
     except ReturnsConstant:
         return _CONSTANT
     except OutOfTime as error:
@@ -114,6 +115,17 @@ def blame(
         )
     reason = "the step fails each time, but is finite op by op and when compiled with probes"
     return Finding(verdict="compiled_only", reason=reason)
+
+
+def _with_fused_products(search: Search) -> Birth | None:
+    """A probe on a product keeps it out of a fused multiply-add, so try without those."""
+    birth = search.run(compiled=True, unprobed=("mul", "square", "integer_pow", "neg"))
+    if birth is None:
+        return None
+    values = origin.operand_values(birth)
+    # With a bad operand, the real birth was at a product.
+    is_birth = np.isfinite(values).all() if values else all(map(kernels.is_finite, birth.operands))
+    return birth if is_birth else None
 
 
 def _finding(trace: Trace, search: Search, birth: Birth) -> Finding:

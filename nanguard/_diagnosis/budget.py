@@ -47,7 +47,8 @@ class Budget:
         )
         timer = threading.Timer(_NOTICE_AFTER, lambda: sys.stderr.write(message))
         timer.daemon = True
-        timer.start()
+        with contextlib.suppress(RuntimeError):  # no thread can start once Python is exiting
+            timer.start()
         try:
             yield
         finally:

@@ -9,7 +9,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 from jax import lax
 
 from nanguard import _compat
-from nanguard._diagnosis import kernels, rules, tagger, tags
+from nanguard._diagnosis import kernels, rules, tags
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Sinks, Tagger
 from nanguard._errors import CannotReplay
@@ -72,11 +72,11 @@ class Search:
         self.reached_sink = False
         self.compiled_loops: dict[Loop, Callable[..., Any]] = {}
 
-    def run(self, *, compiled: bool) -> Birth | None:
+    def run(self, *, compiled: bool, unprobed: Collection[str] = ()) -> Birth | None:
         """Return None if the replay is finite, or its passes disagree."""
         self.focus = ()
         while True:
-            replay = _Pass(self)
+            replay = _Pass(self, unprobed)
             winner = replay.run_compiled() if compiled else replay.run_eagerly()
             label = winner & int(tags.LABEL)
             self.reached_sink = winner != tags.CLEAN
@@ -90,8 +90,8 @@ class Search:
 
 
 class _Pass(Tagger):
-    def __init__(self, search: Search) -> None:
-        super().__init__(search.sinks)
+    def __init__(self, search: Search, unprobed: Collection[str]) -> None:
+        super().__init__(search.sinks, unprobed=unprobed)
         self.search = search
         self.focus = search.focus
         self.labels_elements = bool(self.focus) and not isinstance(self.focus[-1], int)
@@ -198,7 +198,7 @@ class _Pass(Tagger):
         path = (*self.path, op)
         label = self.claim(path, 1)[0]
         if not self.eager:
-            results = tagger.apply(op, inputs, label)
+            results = self.apply(op, inputs, label)
         else:
             results, least = kernels.apply(op, inputs, label)
             self.least.update(zip(op.outputs, least, strict=False))
@@ -244,7 +244,7 @@ class _Pass(Tagger):
             return self.within((op, arm), self.run, op.branches[arm], inputs[1:])
         first, stride = self.claim((*self.path, op), len(op.branches))
         taken = jnp.clip(inputs[0].value, 0, len(op.branches) - 1).astype(tags.DTYPE)
-        sealed = Tagger(self.sinks, self.state, first + stride * taken)
+        sealed = Tagger(self.sinks, self.state, first + stride * taken, self.unprobed)
         results = sealed.branch(op, inputs)
         self.state = sealed.state
         return results
@@ -281,7 +281,7 @@ class _Pass(Tagger):
         self, op: Loop, inputs: list[Tagged], progress: Progress, end: int, *labels: Any
     ) -> Progress:
         """Run iterations compiled, giving each one label."""
-        advance: Any = functools.partial(_advance_sealed, op, self.sinks)
+        advance: Any = functools.partial(_advance_sealed, op, self.sinks, self.unprobed)
         if not self.eager:
             self.state, progress = advance(
                 progress.stacked, self.state, inputs, progress[:2], end, *labels
@@ -330,6 +330,7 @@ def _label_elements(tag: Any, first: Any, inf_first: bool) -> Any:
 def _advance_sealed(
     op: Loop,
     sinks: Sinks,
+    unprobed: Collection[str],
     stacked: list[Tagged],
     state: Any,
     inputs: list[Tagged],
@@ -338,7 +339,7 @@ def _advance_sealed(
     first: Any,
     stride: Any,
 ) -> tuple[Any, Progress]:
-    sealed = Tagger(sinks, state)
+    sealed = Tagger(sinks, state, unprobed=unprobed)
 
     def iterate(op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:
         sealed.label = first + stride * progress.done.astype(tags.DTYPE)

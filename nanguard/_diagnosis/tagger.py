@@ -1,6 +1,6 @@
 """An interpreter that carries, beside each bad element, the tag of its birth."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,7 +18,14 @@ Sinks = Mapping[Var, bool]
 class Tagger(Interpreter):
     """Gives every birth the same `label`. `state` is the best birth that has reached a sink."""
 
-    def __init__(self, sinks: Sinks, state: Any = tags.CLEAN, label: Any = tags.ELSEWHERE) -> None:
+    def __init__(
+        self,
+        sinks: Sinks,
+        state: Any = tags.CLEAN,
+        label: Any = tags.ELSEWHERE,
+        unprobed: Collection[str] = (),
+    ) -> None:
+        self.unprobed = unprobed  # primitives whose results only pass their operands' tags on
         self.sinks = sinks
         self.state = state
         self.label = label
@@ -29,7 +36,14 @@ class Tagger(Interpreter):
         return Tagged(const.value, tags.of_source(value, tags.WRITTEN | tags.UNREAD, np))
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
-        return [] if op.is_fatal_check else apply(op, inputs, self.label)
+        return [] if op.is_fatal_check else self.apply(op, inputs, self.label)
+
+    def apply(self, op: Op, inputs: list[Tagged], label: Any) -> list[Tagged]:
+        if op.name not in self.unprobed or not is_inexact(op.outputs[0].aval):
+            return apply(op, inputs, label)
+        (result,) = op.apply([x.value for x in inputs])
+        (tag,) = rules.inherited(op, inputs, [result])
+        return [Tagged(result, jnp.minimum(rules.full(Tagged(result)), tag))]
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
         if var in self.sinks and x.tag is not None:

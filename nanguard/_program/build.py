@@ -41,11 +41,7 @@ _CALLEES = {
 }
 _OUTSIDE_EFFECTS = {"debug_callback", "debug_print", "io_callback", "inspect_sharding", "check"}
 
-# An opened `shard_map` is traced again without types for what varies between devices.
-_UNTYPED = {
-    "pvary": lambda eqn, operands: list(operands),
-    "psum_invariant": lambda eqn, operands: [lax.psum(x, eqn.params["axes"]) for x in operands],
-}
+_TYPED_COLLECTIVES = ("pvary", "psum_invariant")
 
 
 def for_execution(jaxpr: Any) -> Program:
@@ -148,7 +144,9 @@ class _Builder:
                 return Branch(**common, branches=branches)
             case "shard_map":
                 return Mapped(**common, body=self.program(params["jaxpr"], site))
-        return Op(**common, substitute=_UNTYPED.get(eqn.primitive.name))
+        return Op(
+            **common, substitute=_untyped if eqn.primitive.name in _TYPED_COLLECTIVES else None
+        )
 
     def call(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         params = eqn.params
@@ -183,6 +181,15 @@ class _Builder:
         elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
             op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
             op.substitute = _cast_and_multiply
+
+
+def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """An opened `shard_map` is traced again without types for what varies between devices."""
+    if _compat.types_what_varies():
+        return _compat.bind(eqn, operands)
+    return list(
+        operands if eqn.primitive.name == "pvary" else lax.psum(operands, eqn.params["axes"])
+    )
 
 
 def _cast_and_multiply(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

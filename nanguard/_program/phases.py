@@ -5,7 +5,9 @@ yet users think of it as backward. So an operation is backward work if it is use
 from it leads into a transposed one. Dead code counts as a path: under `jax.grad` the loss is dead.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from nanguard._program.ir import Atom, Loop, Op, Program
 
@@ -23,6 +25,7 @@ def _mark(program: Program, forward_outputs: Sequence[bool]) -> list[bool]:
     """Mark the operations, and return which inputs feed forward work."""
     used: set[Atom] = set(program.outputs)
     forward = {atom for atom, flag in zip(program.outputs, forward_outputs, strict=True) if flag}
+    forward.update(_differentiated_values(program.ops))
     for op in reversed(program.ops):
         live = any(var in used for var in op.outputs)
         flags = [var in forward or var not in used for var in op.outputs]
@@ -33,6 +36,23 @@ def _mark(program: Program, forward_outputs: Sequence[bool]) -> list[bool]:
         forward.update(atom for atom, flag in zip(op.inputs, feeds, strict=True) if flag)
         used.update(op.inputs)
     return [var in forward for var in program.inputs]
+
+
+def _differentiated_values(ops: Sequence[Op]) -> Iterator[Atom]:
+    """A loss that its own derivative reads, as `sqrt`'s does, is not dead; yet it is forward work.
+
+    A backward pass starts at the loss's call site, and there the loss came before its residuals.
+    """
+    first_of_run: dict[Any, Op] = {}
+    for previous, op in itertools.pairwise([None, *ops]):
+        assert op is not None
+        if not op.site.transposed:
+            if previous is None or previous.site.calls != op.site.calls:
+                first_of_run[op.site.calls] = op
+        elif previous is not None and not previous.site.transposed:
+            loss = first_of_run.get(op.site.calls)
+            if loss is not None and not (loss.programs or loss.site.recomputed):
+                yield from loss.outputs
 
 
 def _mark_inside(op: Op, flags: list[bool]) -> list[bool]:

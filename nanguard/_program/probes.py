@@ -113,7 +113,7 @@ class _Prober(Interpreter):
         """Leave control flow that holds no boundary just as the user wrote it."""
         inner = [inner for program in op.programs for inner in program.walk()]
         watched = any(x in self.positions for o in inner for x in (o, *o.outputs))
-        retyped = bool(jax.sharding.get_abstract_mesh().manual_axes)  # see `build._UNTYPED`
+        retyped = bool(jax.sharding.get_abstract_mesh().manual_axes)  # see `build._untyped`
         if not op.programs or watched or retyped or self.has_written:
             return super().step(op, inputs)
         return [Tagged(value) for value in op.apply([x.value for x in inputs])]

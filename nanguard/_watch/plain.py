@@ -1,5 +1,6 @@
 """Runs any callable as it is, and screens what it returns or changes afterwards."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,10 @@ from nanguard._watch.call import Call
 from nanguard._watch.options import Options
 from nanguard._watch.tape import Entry, Tape
 
+# Until so many calls have shown which leaves are donated, all are kept. One call is not enough: a
+# first state that has to move to other devices is copied, not donated.
+_CALLS_TO_LEARN = 2
+
 
 class PlainRunner:
     inputs_outlive_call = False
@@ -32,19 +37,21 @@ class PlainRunner:
         self.options = options
         self.on_trace = on_trace
         self.tape: Tape | None = None
-        self.donated: dict[int, list[bool]] = {}  # learnt from the first call with so many leaves
+        self.calls: collections.Counter[int] = collections.Counter()  # both by number of leaves
+        self.donated: dict[int, list[bool]] = {}
 
     def configure(self, options: Options) -> None:
         self.options = options
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "PlainCall":
         leaves, tree = _flatten_arguments(args, kwargs)
-        donated = self.donated.get(tree.num_leaves)
-        entry = self._keep(leaves, donated)
+        calls = self.calls[len(leaves)]
+        entry = self._keep(leaves, None if calls < _CALLS_TO_LEARN else self.donated[len(leaves)])
         call = PlainCall(self.fn, self.options, leaves, tree, entry)
         call.finish(self.fn(*args, **kwargs), args, kwargs)
-        if donated is None:
+        if not calls:
             self.on_trace(call.surviving_inputs(), call.outputs())
+        if calls < _CALLS_TO_LEARN:
             self._learn_donation(leaves)
         if entry is not None and self.tape is not None and _compat.is_pmapped(self.fn):
             rerun = functools.partial(self._rerun, tree)
@@ -65,7 +72,9 @@ class PlainRunner:
 
     def _learn_donation(self, leaves: list[Any]) -> None:
         donated = self.donated[len(leaves)] = list(map(_statistics.is_deleted, leaves))
-        if any(donated) and self.options.keep_inputs == "auto" and not _compat.is_pmapped(self.fn):
+        self.calls[len(leaves)] += 1
+        is_slow = self.options.keep_inputs == "auto" and not _compat.is_pmapped(self.fn)
+        if any(donated) and is_slow and self.calls[len(leaves)] == _CALLS_TO_LEARN:
             _events.emit(
                 "nanguard.warning",
                 f"{self.options.name} is not jitted but donates its arguments, so they are copied "
@@ -168,7 +177,7 @@ class PlainCall(Call):
         self.screens = self.rules.screen_in_place(self._outputs)
         if self.options.history:
             checked = self.rules.select(self._outputs)
-            types = [(path, np.result_type(leaf)) for path, leaf in checked]
+            types = [(path, _statistics.as_array(leaf).dtype) for path, leaf in checked]
             self._sizes = types, history.measure_in_place([leaf for _, leaf in checked])
 
     def probe(self) -> None:

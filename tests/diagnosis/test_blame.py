@@ -79,6 +79,14 @@ def test_a_custom_jvp_rule_is_backward_work():
     assert_blames_culprit(report, phase="backward", primitive="div", values=(0.5, 0.0))
 
 
+@pytest.mark.parametrize("last", [jnp.sqrt, jnp.exp, jnp.tanh, jnp.linalg.norm, jnp.square])
+def test_a_forward_fault_is_forward_when_grad_drops_the_loss(last):
+    def loss(x):
+        return last(jnp.log(x).sum())  # culprit
+
+    assert_blames_culprit(nanguard.diagnose(jax.jit(jax.grad(loss)), -X), phase="forward")
+
+
 def test_a_reversed_scan_reports_the_index_into_its_inputs():
     def body(total, x):
         return total + jnp.log(x), None  # culprit

@@ -140,6 +140,24 @@ def test_the_users_exceptions_pass_through(wrap, error):
     assert caught.value is error
 
 
+OVERFLOWS = {
+    "constant factor": lambda x, y: x * 1e4,
+    "constant divisor": lambda x, y: x / 1e-4,
+    "scalar factor": lambda x, y: x * y,
+    "two scaled leaves": lambda x, y: (x * 1e4, x * -1e4),
+    "sum": lambda x, y: (x * 200).sum() * 2,
+    "narrowing cast": lambda x, y: x.astype(jnp.float16),
+    "transposed": lambda x, y: (x * 1e4).reshape(2, -1).T,
+}
+
+
+@pytest.mark.parametrize("fn", OVERFLOWS.values(), ids=OVERFLOWS)
+@pytest.mark.parametrize("size", [4, 1 << 16])
+def test_the_compiler_cannot_fold_an_overflow_out_of_the_screen(fn, size):
+    x = np.full(size, 1e36, np.float32)
+    assert failure(nanguard.watch(jax.jit(fn)), x, 1e4).report.origin.kind == "inf"
+
+
 def masked(x):
     return {"scores": jnp.where(x > 1, x, -jnp.inf), "logs": {"log": jnp.log(x)}}
 

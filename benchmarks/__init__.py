@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to the bare step and beside the peers. Run `make bench`."""

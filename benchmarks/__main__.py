@@ -1,0 +1,59 @@
+"""Prints the tables, and writes them with the raw results and a plot."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+
+from benchmarks import diagnosis, endurance, overhead, tables
+from benchmarks.contenders import CONTENDERS
+from benchmarks.workloads import WORKLOADS
+
+PARTS = ["overhead", "diagnosis", "endurance"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
+    options = parser.parse_args()
+
+    results = {"jax": jax.__version__, "cores": os.cpu_count()} | dict.fromkeys(PARTS)
+    if "overhead" in options.parts:
+        results["overhead"] = [
+            row
+            for name in options.workloads
+            for row in overhead.measure_apart(name, options.contenders, options.rounds)
+        ]
+    if "diagnosis" in options.parts:
+        results["diagnosis"] = {
+            case: {mode: _diagnose(case, mode) for mode in ("bare", "diagnose", "audit")}
+            for case in diagnosis.CASES
+        }
+    if "endurance" in options.parts:
+        print("100,000 steps", file=sys.stderr)
+        results["endurance"] = endurance.measure()
+
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    (options.out / "tables.md").write_text(text := tables.markdown(results))
+    if results["overhead"]:
+        tables.plot(results["overhead"], options.out / "overhead.png")
+    print(f"\n{text}")
+
+
+def _diagnose(case: str, mode: str) -> dict[str, float]:
+    print(f"{case}: {mode}", file=sys.stderr)
+    command = [sys.executable, "-m", "benchmarks.diagnosis", case, mode]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
+
+if __name__ == "__main__":
+    main()

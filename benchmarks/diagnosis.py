@@ -1,0 +1,70 @@
+"""What a diagnosis costs. Each measurement needs a fresh process: run this module with its name."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import nanguard
+
+Case = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+def _distilgpt2() -> Case:
+    from examples import gpt2, gpt2_padding
+
+    arguments = gpt2.load_weights(), gpt2.left_padded_batch(gpt2_padding.TEXTS)
+    return gpt2_padding.gradient_step, arguments
+
+
+def _layers(count: int) -> Case:
+    def loss(weights: list[jax.Array], x: jax.Array) -> jax.Array:
+        for w in weights:
+            x = x + jnp.tanh(x @ w)
+        return jnp.log(jnp.sum(x * x, axis=-1)).mean()
+
+    weights = [jnp.asarray(np.eye(256, dtype=np.float32) / count) for _ in range(count)]
+    return jax.jit(jax.value_and_grad(loss)), (weights, jnp.ones((512, 256)).at[3].set(0))
+
+
+def _scan(length: int) -> Case:
+    def body(x: jax.Array, i: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x = jnp.tanh(x @ x) + 1e-3 / (i - length * 9 // 10)
+        return x, x.mean()
+
+    return jax.jit(lambda x: jax.lax.scan(body, x, jnp.arange(length))), (jnp.eye(32),)
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "distilgpt2": _distilgpt2,
+    "12 layers": lambda: _layers(12),
+    "120 layers": lambda: _layers(120),
+    "scan of 10,000": lambda: _scan(10_000),
+    "scan of 100,000": lambda: _scan(100_000),
+}
+
+
+def measure(case: str, mode: str) -> dict[str, float]:
+    """The first call's seconds, and the process's peak resident memory."""
+    step, arguments = CASES[case]()
+    jax.block_until_ready(arguments)
+    start = time.perf_counter()
+    if mode == "bare":
+        jax.block_until_ready(step(*arguments))
+    elif mode == "audit":
+        nanguard.audit(step, *arguments)
+    else:
+        report = nanguard.diagnose(step, *arguments)
+        assert report is not None and report.origin is not None, report
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*sys.argv[1:])))

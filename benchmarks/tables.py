@@ -1,0 +1,146 @@
+"""The results as Markdown, and as one plot."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib.figure
+
+Row = dict[str, Any]
+
+# Workload (None for the worst of all), contender, measure, and the ratios to reach and to aim for.
+_TARGETS = [
+    ("transformer", "watch", "time", 1.03, 1.01),
+    ("state-heavy", "watch", "time", 1.10, 1.05),
+    ("tiny", "watch", "time", 1.5, 1.15),
+    ("2,000 leaves", "watch", "time", 1.25, 1.10),
+    ("state-heavy, donated", "watch", "time", 1.20, 1.07),
+    ("state-heavy, donated", "watch", "device_memory", 1.10, 1.00),
+    (None, "watch", "first_call", 1.3, 1.1),
+    ("tiny", "NANGUARD=0", "time", 1.02, 1.02),
+    (None, 'at="ops"', "time", None, 1.5),
+    ("transformer", "history=32", "time", 1.05, 1.05),
+    ("state-heavy", "history=32", "time", 1.25, 1.25),
+]
+_RIVALS = [
+    ("watch", "jax_debug_nans"),
+    ("watch", "checkify"),
+    ("watch", "equinox.error_if"),
+    ("lag=2", "optax.apply_if_finite"),
+    ('at="ops"', "checkify"),
+    ("NANGUARD=1", "watch"),
+]
+_PLOTTED = ("watch", "optax.apply_if_finite", "equinox.error_if", "jax_debug_nans", "checkify")
+
+
+def markdown(results: dict[str, Any]) -> str:
+    rows, parts = results["overhead"], []
+    if rows:
+        parts += [
+            _grid("Time per step: median (quartiles)", rows, "{time:.2f} ({low:.2f}-{high:.2f})"),
+            _grid("First call: trace and compile", rows, "{first_call:.2f}"),
+            _grid(
+                "Peak device memory (+ MB on the host)",
+                rows,
+                "{device_memory:.2f} ({host_mb:+.0f})",
+            ),
+            _table("Targets", ["case", "measured", "limit", "aim", "result"], _targets(rows)),
+            _table("Against the peers", ["mode", "peer", "slower on"], _rivals(rows)),
+        ]
+    if results["diagnosis"]:
+        headings = ["program", "bare first call", "with diagnosis", "audit"]
+        parts.append(_table("Diagnosis", headings, map(_diagnosis, results["diagnosis"].items())))
+    if loop := results["endurance"]:
+        cells = [f"{loop['early_mb']:.0f} MB", f"{loop['late_mb']:.0f} MB", loop["compilations"]]
+        headings = ["memory at step 10,000", "at step 100,000", "compilations in between"]
+        parts.append(_table("A long run", headings, [cells]))
+    return "\n".join(parts)
+
+
+def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return f"### {title}\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def _by_key(rows: list[Row]) -> tuple[list[str], dict[tuple[str, str], Row]]:
+    workloads = list(dict.fromkeys(row["workload"] for row in rows))
+    return workloads, {(row["workload"], row["contender"]): row for row in rows}
+
+
+def _grid(title: str, rows: list[Row], cell: str) -> str:
+    workloads, found = _by_key(rows)
+    lines = [
+        [
+            f"`{name}`",
+            *(cell.format(**found[w, name]) if (w, name) in found else "" for w in workloads),
+        ]
+        for name in dict.fromkeys(row["contender"] for row in rows)
+        if name != "bare"
+    ]
+    if "{time" in cell:
+        bare = [f"{found[w, 'bare']['bare_seconds'] * 1e3:.3g} ms" for w in workloads]
+        lines.insert(0, ["bare", *bare])
+    return _table(title, ["", *workloads], lines)
+
+
+def _targets(rows: list[Row]) -> Iterable[list[Any]]:
+    for workload, contender, measure, limit, aim in _TARGETS:
+        fitting = [
+            r for r in rows if r["contender"] == contender and workload in (None, r["workload"])
+        ]
+        if fitting:
+            worst = max(fitting, key=lambda row: row[measure])
+            value = round(worst[measure], 2)
+            result = "aim met" if value <= aim else "missed" if value > (limit or aim) else "met"
+            where = workload or f"worst: {worst['workload']}"
+            case = f"`{contender}`, {measure.replace('_', ' ')}, {where}"
+            yield [case, f"{value:.2f}", limit or "", aim, result]
+
+
+def _rivals(rows: list[Row]) -> Iterable[list[str]]:
+    workloads, found = _by_key(rows)
+    for ours, theirs in _RIVALS:
+        pairs = {w: (found.get((w, ours)), found.get((w, theirs))) for w in workloads}
+        gaps = {w: a["time"] / b["time"] - 1 for w, (a, b) in pairs.items() if a and b}
+        slower = [f"{w} ({gap:.0%})" for w, gap in gaps.items() if gap >= 0.005]
+        if gaps:
+            yield [f"`{ours}`", f"`{theirs}`", "; ".join(slower) or "none"]
+
+
+def _diagnosis(item: tuple[str, dict[str, Row]]) -> list[str]:
+    case, modes = item
+    bare = modes["bare"]
+    return [
+        case,
+        f"{bare['seconds']:.1f} s, {bare['mb']:.0f} MB",
+        *(
+            f"{r['seconds']:.1f} s ({r['seconds'] / bare['seconds']:.1f}x), "
+            f"{r['mb']:.0f} MB ({r['mb'] / bare['mb']:.2f}x)"
+            for r in (modes["diagnose"], modes["audit"])
+        ),
+    ]
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    workloads, found = _by_key(rows)
+    figure = matplotlib.figure.Figure(figsize=(9, 3.4), layout="constrained")
+    axes, width = figure.subplots(), 0.17
+    colours = ("#d55e00", "#9ecae1", "#6baed6", "#3182bd", "#08519c")
+    for i, (name, colour) in enumerate(zip(_PLOTTED, colours, strict=True)):
+        shown = {
+            x + (i - 2) * width: found[w, name]
+            for x, w in enumerate(workloads)
+            if (w, name) in found
+        }
+        label = "nanguard.watch" if name == "watch" else name
+        heights = [row["time"] for row in shown.values()]
+        bars = axes.bar(list(shown), heights, width, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7, rotation=90, padding=2)
+    axes.axhline(1, color="black", linewidth=0.6)
+    axes.set(yscale="log", ylabel="time per step / bare step", ylim=(0.8, axes.get_ylim()[1] * 1.6))
+    axes.set_xticks(range(len(workloads)), [w.replace(", d", ",\nd") for w in workloads])
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("{x:g}")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=len(_PLOTTED), frameon=False, fontsize=9)
+    figure.savefig(path, dpi=110, metadata={"Software": None})

@@ -1,0 +1,77 @@
+import json
+import struct
+import sys
+
+import jax
+import pytest
+import wandb
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+import nanguard
+from tests import training
+
+
+def train_with(sink, after_step=lambda number: None):
+    step = nanguard.watch(jax.jit(training.step), on_error="skip", history=4, name="train/<step>")
+    nanguard.add_sink(sink)
+    state = training.new_state()
+    for number in range(8):
+        state, _ = step(state, training.batch(number, poisoned=number in (3, 5)))
+        nanguard.sync()
+        after_step(number)
+    nanguard.remove_sink(sink)
+
+
+def test_tensorboards_reader_gets_the_counts_and_the_report(tmp_path):
+    train_with(nanguard.sinks.TensorBoard(tmp_path))
+    reader = EventAccumulator(str(tmp_path)).Reload()
+    points = [(point.step, point.value) for point in reader.Scalars("nanguard/train_step/skipped")]
+    assert points[-2:] == [(3, 1), (5, 2)]
+    assert reader.Scalars("nanguard/train_step/absmax")[0].value > 0
+    (text,) = reader.Tensors("nanguard/train_step/report/text_summary")
+    assert text.tensor_proto.string_val[0].decode().startswith("    NaN in train/<step> at step 3")
+
+
+def offline_records(folder):
+    """What `wandb sync` would upload: protocol buffers in a LevelDB log of 32 KiB blocks."""
+    log, record = next(folder.glob("wandb/offline-run-*/*.wandb")).read_bytes(), b""
+    header = struct.Struct("<IHB")
+    position = header.size  # the file's own header is as long
+    while position + header.size <= len(log):
+        _, length, kind = header.unpack_from(log, position)
+        position += header.size + length
+        record += log[position - length : position]
+        if kind in (1, 4):  # a whole record, or its last part
+            yield Record.FromString(record)
+            record = b""
+        if (left := -position % 32768) < header.size:
+            position += left
+
+
+def as_dict(items):
+    return {item.key or "/".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+@pytest.mark.parametrize("stride", [None, 10], ids=["counted steps", "explicit steps"])
+def test_wandb_gets_the_counts_and_the_users_steps_survive(stride, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with wandb.init(mode="offline", dir=tmp_path) as run:
+        train_with(
+            nanguard.sinks.Wandb(run), lambda n: run.log({"mine": n}, step=stride and n * stride)
+        )
+    wandb.teardown()
+    records = list(offline_records(tmp_path))
+    rows = [as_dict(record.history.item) for record in records if record.HasField("history")]
+    mine = [(row["_step"], row["mine"]) for row in rows if "mine" in row]
+    assert mine == [(number * (stride or 1), number) for number in range(8)]
+    skips = {row.get("nanguard/step"): row.get("nanguard/train_step/skipped") for row in rows}
+    assert (skips[3], skips[5]) == (1, 2)
+    summary = as_dict(item for record in records for item in record.summary.update)
+    assert "# culprit" in summary["nanguard/train_step/report"]
+
+
+def test_a_missing_client_names_its_extra(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    with pytest.raises(ImportError, match="`tensorboard` extra"):
+        nanguard.sinks.TensorBoard(tmp_path)

@@ -1,0 +1,33 @@
+import re
+
+import pytest
+
+from tests.helpers import run
+
+
+def test_the_demo_learns_fails_on_the_right_line_and_its_bundle_replays(tmp_path):
+    faulty, fixed = run("examples/digits.py", "--bundle-dir", tmp_path).stdout.split("hinted fix")
+    assert float(re.search(r"step  100 .* ([\d.]+)%", faulty)[1]) > 85
+    assert "| log_probabilities = jnp.log(jax.nn.softmax(logits))" in faulty
+    assert "jax.nn.log_softmax" in faulty
+    assert float(re.search(r"step 3000 .* ([\d.]+)%", fixed)[1]) > 95
+    replay = "-m", "nanguard", "replay", next(tmp_path.iterdir()), "--fn"
+    assert run(*replay, "examples.digits:faulty_step").returncode == 1
+    assert run(*replay, "examples/digits.py:fixed_step").returncode == 0
+
+
+def test_distilgpt2_with_left_padding_blames_the_softmax():
+    result = run("-m", "examples.gpt2_padding")
+    assert "| weights = jax.nn.softmax(" in result.stdout, result.stderr
+    assert "(scope h.0)" in result.stdout
+    assert "With a finite mask" in result.stdout
+
+
+def test_audit_explains_the_float16_gap_and_the_fix_closes_it():
+    out = run("-m", "examples.gpt2_float16").stdout
+    exact, broken, mended = map(float, re.findall(r"^float\d\d loss.*: ([\d.]+)$", out, re.M))
+    worst = next(line for line in out.splitlines() if line.startswith("gpt2.py"))
+    assert "variance = (centred**2)" in worst
+    assert " Inf " in worst
+    assert broken - exact > 0.1
+    assert mended == pytest.approx(exact, abs=0.02)
