@@ -25,13 +25,21 @@ from nanguard._watch.saved import Saved
 _TURN_SECONDS = 0.12
 _LEAST_STEPS_PER_TURN = 4
 _FIRST_CALLS = 3  # for the bare step and for watch; the others are timed once
+_LONG_COMPILATION = 15.0  # seconds; not worth repeating
 
 
 class _Run:
     def __init__(self, name: str, workload: Workload) -> None:
+        gc.collect()
+        device_bytes, host_bytes = _live_bytes(), _host_copies()
         self.contender = CONTENDERS[name](workload)
         self.state, self.load = workload.state(self.contender.optimizer), workload.loader()
-        self.first_call = self.steps(1)
+        with mock.patch("jax._src.pjit._get_fastpath_data", return_value=None):  # for the peaks
+            self.first_call = self.steps(1)
+            with _device_peaks() as peaks:
+                self.steps(4)
+        self.device_bytes = max(peaks) - device_bytes
+        self.host_bytes = _host_copies() - host_bytes
 
     def steps(self, count: int) -> float:
         """Seconds per step. Only the end of the turn is waited for, as in a real loop."""
@@ -55,20 +63,17 @@ def _measure(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str
     workload = WORKLOADS[name]
     jax.config.update("jax_num_cpu_devices", workload.devices)
     logging.getLogger("nanguard").setLevel(logging.ERROR)
-    unless_donated = () if workload.donates else ("keep_inputs=True",)
-    names = [BARE, *(c for c in contenders if c not in (BARE, *unless_donated))]
-    memory = {}
-    for contender in names:
-        _progress(f"{name}: memory of {contender}")
-        memory[contender] = _memory(contender, workload)
-    _Run(BARE, workload)  # warms JAX's caches for everyone
-    first_calls: dict[str, list[float]] = {contender: [] for contender in names}
+    left_out = workload.left_out + (() if workload.donates else ("keep_inputs=True",))
+    names = [BARE, *(c for c in contenders if c not in (BARE, *left_out))]
     runs = {}
+    first_calls: dict[str, list[float]] = {contender: [] for contender in names}
+    _Run(BARE, WORKLOADS["tiny"])  # loads the compiler
     repeated = [contender for contender in names if contender in (BARE, "watch")]
     for contender in repeated * (_FIRST_CALLS - 1) + sorted(names, key=lambda c: c == "NANGUARD=1"):
-        _progress(f"{name}: compiling {contender}")
-        runs[contender] = _Run(contender, workload)
-        first_calls[contender].append(runs[contender].first_call)
+        if sum(first_calls[contender]) < _LONG_COMPILATION:
+            _progress(f"{name}: compiling {contender}")
+            runs[contender] = _Run(contender, workload)
+            first_calls[contender].append(runs[contender].first_call)
     for run in runs.values():
         run.steps(3)
     count = max(_LEAST_STEPS_PER_TURN, round(_TURN_SECONDS / runs[BARE].steps(10)))
@@ -87,8 +92,8 @@ def _measure(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str
             **_quartiles([a / b for a, b in zip(seconds[contender], seconds[BARE], strict=True)]),
             "first_call": statistics.median(first_calls[contender])
             / statistics.median(first_calls[BARE]),
-            "device_memory": memory[contender][0] / memory[BARE][0],
-            "host_mb": (memory[contender][1] - memory[BARE][1]) / 2**20,
+            "device_memory": runs[contender].device_bytes / runs[BARE].device_bytes,
+            "host_mb": runs[contender].host_bytes / 2**20,
         }
         for contender in names
     ]
@@ -102,20 +107,6 @@ def _progress(text: str) -> None:
     print(f"\r{text:<70}", end="" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
 
 
-def _memory(name: str, workload: Workload) -> tuple[int, int]:
-    """Peak device bytes, and the bytes of host copies that are held between steps."""
-    jax.clear_caches()
-    gc.collect()
-    before = _live_bytes()
-    with _device_peaks() as peaks:
-        run = _Run(name, workload)
-        run.steps(5)
-    host = _host_copies()
-    nanguard.sync()
-    nanguard.disable()
-    return max(peaks) - before, host
-
-
 def _host_copies() -> int:
     holders = (x for x in gc.get_objects() if type(x) is Saved)
     arrays = [x for saved in holders for x in (saved.leaf, *dict(saved._blocks or ()).values())]
@@ -123,12 +114,10 @@ def _host_copies() -> int:
 
 
 def _live_bytes() -> int:
-    buffers = {
-        shard.data.unsafe_buffer_pointer(): shard.data.nbytes
-        for array in jax.live_arrays()
-        for shard in array.addressable_shards[:1]
-    }
-    return sum(buffers.values())
+    """On the first device."""
+    shards = (array.addressable_data(0) for array in jax.live_arrays())
+    first = (shard for shard in shards if shard.device == jax.devices()[0])
+    return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in first}.values())
 
 
 @contextlib.contextmanager
@@ -143,6 +132,5 @@ def _device_peaks() -> Iterator[list[int]]:
         peaks.append(_live_bytes() + new)
         return execute(self, *args)
 
-    no_fast_path = mock.patch("jax._src.pjit._get_fastpath_data", return_value=None)
-    with no_fast_path, mock.patch.object(pxla.ExecuteReplicated, "__call__", recording):
+    with mock.patch.object(pxla.ExecuteReplicated, "__call__", recording):
         yield peaks

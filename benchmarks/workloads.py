@@ -22,6 +22,7 @@ class Workload:
     donates: bool = False
     loads_each_step: bool = False
     devices: int = 1
+    left_out: tuple[str, ...] = ()  # contenders that take too long to compile
 
     def step(self, optimizer: Any = ADAM) -> Callable[[Tree, Tree], Tree]:
         """A new function each time, so that no contender finds another's trace in a cache."""
@@ -113,7 +114,12 @@ def many_leaves(count: int = 2000) -> Workload:
     def loss(params: Tree, batch: Tree) -> jax.Array:
         return jnp.mean(jnp.tanh(batch @ jnp.stack(params).T) ** 2)
 
-    return Workload(lambda: list(_normal(count // 3, 64) / 8), loss, lambda: _normal(32, 64))
+    return Workload(
+        lambda: list(_normal(count // 3, 64) / 8),
+        loss,
+        lambda: _normal(32, 64),
+        left_out=("checkify", 'at="ops"'),
+    )
 
 
 _HEAVY = [784, 1024, 1024, 10]

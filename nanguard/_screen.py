@@ -1,8 +1,14 @@
-"""The screen: one scalar that is finite exactly when every checked element is."""
+"""The screen: one scalar that is finite only if every checked element is.
+
+An exact screen is also finite whenever they all are. The other kind is three times as fast, and
+can trip on finite values whose sum overflows.
+"""
 
 import dataclasses
 import functools
 import math
+import os
+import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,10 +23,12 @@ from nanguard.report import ArraySummary
 # The screen is a sum, because `max` can drop NaN. Scaled down, finite values cannot overflow it.
 # A power of two would not do: XLA factors that out of the sum.
 _SCALE = 1e-15
-# Leaves of one shape are added elementwise and reduced once, which saves kernels. Large leaves on
-# several devices stay apart, because their shardings may differ.
-_GROUP_SIZE = 16
+# Small leaves of one shape are added elementwise and reduced once, which saves kernels.
+_GROUP_SIZE = 64
 _SMALL = 1 << 14
+_POLL_SECONDS = 5e-4
+
+_let_others_run = getattr(os, "sched_yield", lambda: None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +51,12 @@ class Rules:
     def select(self, leaves: Iterable[tuple[Any, Any]]) -> _paths.NamedLeaves:
         return [(path, leaf) for path, leaf in leaves if self.checks(path, leaf)]
 
-    def screen(self, leaves: Iterable[tuple[Any, Any]]) -> jax.Array:
+    def screen(self, leaves: Iterable[tuple[Any, Any]], *, exact: bool = True) -> jax.Array:
         checked = self.select(leaves)
-        return screen([leaf for _, leaf in checked], [self.allows_inf(p) for p, _ in checked])
+        return screen([x for _, x in checked], [self.allows_inf(p) for p, _ in checked], exact)
+
+    def passes(self, leaves: Iterable[tuple[Any, Any]]) -> bool:
+        return math.isfinite(total(self.screen_in_place(leaves)))
 
     def is_violated_by(self, summary: ArraySummary) -> bool:
         has_inf = bool(summary.posinf or summary.neginf)
@@ -73,9 +84,8 @@ class Rules:
             return screens + [_compiled(*zip(*group, strict=True)) for group in by_devices.values()]
 
 
-def screen(leaves: Sequence[Any], allow_inf: Sequence[bool]) -> jax.Array:
+def screen(leaves: Sequence[Any], allow_inf: Sequence[bool], exact: bool = True) -> jax.Array:
     """Reduce float and complex arrays to the screen. It also serves as a checksum."""
-    one_device = jax.device_count() == 1
     groups: dict[Any, list[jax.Array]] = {}
     # Or XLA may merge the screen's cast or scale with the operation that overflowed, and undo it.
     leaves = lax.optimization_barrier([lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves])
@@ -85,10 +95,10 @@ def screen(leaves: Sequence[Any], allow_inf: Sequence[bool]) -> jax.Array:
                 part = lax.convert_element_type(part, jnp.float32)
             if inf_is_legal:
                 part = jnp.where(jnp.isinf(part), 0, part)
-            key = jax.typeof(part) if one_device or part.size <= _SMALL else position
+            key = jax.typeof(part) if part.size <= _SMALL else position
             groups.setdefault(key, []).append(part)
     totals = [
-        _scaled_sum(*group[start : start + _GROUP_SIZE])
+        _sum(group[start : start + _GROUP_SIZE], exact)
         for group in groups.values()
         for start in range(0, len(group), _GROUP_SIZE)
     ]
@@ -103,6 +113,23 @@ def read(scalar: Any) -> Any:
         return jax.device_get(scalar).item()
 
 
+class Reader:
+    """Reads one step's screens. It polls while they come quickly, as waking from sleep is slow."""
+
+    _patience = _POLL_SECONDS
+
+    def __call__(self, scalar: Any) -> float:
+        is_ready = scalar.is_ready
+        if is_ready():
+            return read(scalar)
+        start = time.perf_counter()
+        while not is_ready() and time.perf_counter() - start < self._patience:
+            _let_others_run()
+        value = read(scalar)
+        self._patience = _POLL_SECONDS if time.perf_counter() - start < 2 * _POLL_SECONDS else 0.0
+        return value
+
+
 def total(screens: Iterable[Any]) -> float:
     return sum(map(read, screens), 0.0)
 
@@ -110,10 +137,10 @@ def total(screens: Iterable[Any]) -> float:
 _compiled = jax.jit(screen, static_argnums=1)
 
 
-@jax.jit
-def _scaled_sum(*parts: jax.Array) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _sum(parts: list[jax.Array], scaled: bool) -> jax.Array:
     scale = np.array(_SCALE, parts[0].dtype)
-    added = functools.reduce(lax.add, [lax.mul(part, scale) for part in parts])
+    added = functools.reduce(lax.add, [lax.mul(part, scale) for part in parts] if scaled else parts)
     return lax.reduce_sum(added, range(added.ndim))
 
 

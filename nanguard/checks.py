@@ -1,7 +1,6 @@
 """The checks that users call: on values, in or out of `jax.jit`."""
 
 import functools
-import math
 from typing import Any, TypeVar
 
 import jax
@@ -51,7 +50,7 @@ def check_finite(x: _T, op_context: str = "") -> _T:
     traced = [(path, leaf) for path, leaf in leaves if isinstance(leaf, jax.core.Tracer)]
     concrete = [(path, leaf) for path, leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
     if _compat.is_top_level():
-        if not math.isfinite(_screen.total(_STRICT.screen_in_place(concrete))):
+        if not _STRICT.passes(concrete):
             report(Evidence(_STRICT.confirm(concrete), [], []))
     elif arrays := _STRICT.confirm(concrete):
         report(Evidence(arrays, [], []))

@@ -4,6 +4,7 @@ import collections
 import datetime
 import json
 import os
+import secrets
 import textwrap
 import weakref
 from typing import Any
@@ -42,21 +43,24 @@ class TensorBoard:
     """Writes running counts as scalars, and reports as text, under `nanguard/<function>/`."""
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
-        summary_writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
-        # A file of its own, even beside one that the user opened in the same second.
-        self._writer = summary_writer(os.fspath(logdir), filename_suffix=f".nanguard.{os.getpid()}")
+        self._summary = import_extra("tensorboardX.summary", "tensorboard")
+        # Not `SummaryWriter`, whose `flush` does not wait for its queue.
+        self._files = import_extra("tensorboardX.event_file_writer", "tensorboard")
+        self._files.directory_check(os.fspath(logdir))
+        suffix = f".nanguard.{secrets.token_hex(4)}"  # or a file from the same second is replaced
+        self._writer = self._files.EventsWriter(os.path.join(logdir, "events"), suffix)
         self._totals = _Totals()
 
     def __call__(self, event: Event) -> None:
-        prefix, step = _prefix(event), event["step"] or 0
-        for name, value in self._totals.after(event).items():
-            self._writer.add_scalar(f"{prefix}/{name}", value, step)
+        prefix, totals = _prefix(event), self._totals.after(event)
+        summaries = [self._summary.scalar(f"{prefix}/{name}", totals[name]) for name in totals]
         if text := _text(event):
             code_block = textwrap.indent(text, "    ")  # or it would be read as Markdown
-            self._writer.add_text(f"{prefix}/report", code_block, step)
-
-    def flush(self) -> None:
-        self._writer.close()  # its `flush` does not wait for its queue; it opens again on demand
+            summaries.append(self._summary.text(f"{prefix}/report", code_block))
+        when = {"step": event["step"] or 0, "wall_time": _timestamp(event)}
+        for summary in summaries:
+            self._writer.write_event(self._files.event_pb2.Event(summary=summary, **when))
+        self._writer.flush()
 
 
 class Wandb:
@@ -104,7 +108,7 @@ class Prometheus:
         function = event["function"]
         for name, count in _counts(event).items():  # adding 0 makes the series, for `increase()`
             self._metrics[name].labels(function).inc(count)
-        emitted = datetime.datetime.fromisoformat(event["time"]).timestamp()
+        emitted = _timestamp(event)
         gauges = {**_levels(event), "step": event["step"], "last_event_timestamp_seconds": emitted}
         for name, value in gauges.items():
             if value is not None:
@@ -141,6 +145,10 @@ def _text(event: Event) -> str | None:
     if event["event"] in ("nanguard.failure", "nanguard.skipped"):
         return str(Report.from_dict(event))
     return event["message"] if event["event"] == "nanguard.warning" else None
+
+
+def _timestamp(event: Event) -> float:
+    return datetime.datetime.fromisoformat(event["time"]).timestamp()
 
 
 def _prefix(event: Event) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from nanguard import _screen, _source, _statistics
+from nanguard import _source, _statistics
 from nanguard._audit import meter
 from nanguard._audit.meter import Reading
 from nanguard._audit.result import Audit, AuditLine
@@ -38,7 +38,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             raise UsageError(f"Cannot audit {options.name}: {error}.") from error
         values = _statistics.read_refs(enumerate(inputs + trace.captured_refs))
         outputs, readings = meter.run(program, [jnp.asarray(value) for _, value in values])
-        screens = options.rules.screen_in_place(zip(trace.output_paths, outputs, strict=True))
+        finite = options.rules.passes(zip(trace.output_paths, outputs, strict=True))
     by_line: dict[Any, dict[Op, Reading]] = collections.defaultdict(dict)
     for op, reading in readings.items():
         if reading.elements:
@@ -46,7 +46,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             by_line[frame.file, frame.line, op.backward][op] = reading
     return Audit(
         function=str(options.name),
-        outputs_finite=math.isfinite(_screen.total(screens)),
+        outputs_finite=finite,
         lines=tuple(sorted(map(_line, by_line.values()), key=_badness)),
     )
 

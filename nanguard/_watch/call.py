@@ -24,6 +24,7 @@ class Call(abc.ABC):
     was_rerun = False  # whether `outputs` come from a second run
 
     def is_healthy(self) -> bool:
+        """Exact: false only if an output or a boundary held NaN or Inf."""
         return math.isfinite(_screen.total(self.screens))
 
     @property
@@ -66,7 +67,7 @@ class Call(abc.ABC):
         trace = self.trace()
         inputs = [replacements.get(path, leaf) for path, leaf in self.inputs()]
         outputs = zip(trace.output_paths, evaluate(trace.for_replay, inputs), strict=True)
-        return math.isfinite(_screen.total(self.rules.screen_in_place(outputs)))
+        return self.rules.passes(outputs)
 
     def arguments_or_none(self) -> Inputs | None:
         try:

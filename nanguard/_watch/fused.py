@@ -34,6 +34,7 @@ class Plan:
     result_tree: Any
     boundaries: list[str]
     screened: list[tuple[str, Any]]  # paths and dtypes
+    exact: bool  # whether the screen is
     has_effects: bool
     can_rerun: bool
 
@@ -54,6 +55,7 @@ class FusedRunner:
         self.keeps = loses_inputs and options.keep_inputs is not False
         self.inputs_outlive_call = self.keeps or not loses_inputs
         self.tape: Tape | None = None
+        self.read = _screen.Reader()
         self.dumper = dump.dumper(options)
         self.configure(options)
 
@@ -120,7 +122,8 @@ class FusedRunner:
         self.on_trace(
             list(zip(trace.input_paths, leaves + trace.captured_refs, strict=True)), outputs
         )
-        screen = options.rules.screen(outputs)
+        exact = bool(found or options.lag)  # then there may be nothing left to confirm a trip on
+        screen = options.rules.screen(outputs, exact=exact)
         if found:
             screen = jnp.where(extras["boundary"] == probes.NONE_FAILED, screen, math.nan)
         screened = options.rules.select(outputs)
@@ -131,6 +134,7 @@ class FusedRunner:
             result_tree,
             boundaries=[boundary.name for boundary in found],
             screened=[(path, jnp.result_type(leaf)) for path, leaf in screened],
+            exact=exact,
             has_effects=bool(trace.jaxpr.effects) and trace.holds(build.acts_outside),
             can_rerun=_compat.has_only_debug_effects(trace.jaxpr.effects),
         )
@@ -162,7 +166,8 @@ def _visible(trace: Trace, outputs: list[Any]) -> _paths.NamedLeaves:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _without_effects(plan: Plan, rules: _screen.Rules, leaves: list[Any]) -> tuple[list[Any], Any]:
     results = evaluate(plan.trace.for_replay, leaves)
-    return results, rules.screen(zip(plan.trace.output_paths, results, strict=True))
+    outputs = zip(plan.trace.output_paths, results, strict=True)
+    return results, rules.screen(outputs, exact=plan.exact)
 
 
 class FusedCall(Call):
@@ -187,7 +192,9 @@ class FusedCall(Call):
         return self.runner.options.rules
 
     def is_healthy(self) -> bool:
-        return math.isfinite(_screen.read(self.screens[0]))
+        if math.isfinite(self.runner.read(self.screens[0])):
+            return True
+        return not self.plan.exact and self.rules.passes(self.outputs())
 
     def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
         return self.plan.screened, self.extras["sizes"]
@@ -264,7 +271,10 @@ class FusedCall(Call):
     def is_finite_with(self, replacements: Mapping[str, Any]) -> bool:
         if not self.plan.can_rerun:
             return super().is_finite_with(replacements)
-        return math.isfinite(_screen.total(self._rerun(replacements)[1]))
+        results, screens = self._rerun(replacements)
+        if self.plan.exact:
+            return math.isfinite(_screen.total(screens))
+        return self.rules.passes(_visible(self.plan.trace, results))
 
     def _given(self) -> list[Any]:
         return jax.tree.leaves(self.runner.signature.traced(self.args, self.kwargs))

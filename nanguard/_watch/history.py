@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from nanguard import _events, _json
 from nanguard._watch.options import Options
@@ -18,6 +19,7 @@ _LEAST_GROWTH = math.log(8)
 _LEAST_PACE = 0.7  # last gap over first: sums that start from zero grow fast, but slow down
 _NOTABLE = 0.1  # as a power of the limit: 7,000 in float32, 3 in float16
 _NEAR_LIMIT = 0.25
+_LARGE = 1 << 17
 
 
 def measure(leaves: Sequence[Any]) -> jax.Array:
@@ -31,13 +33,20 @@ def measure_in_place(leaves: Sequence[Any]) -> list[Any]:
 
 @jax.jit
 def _measure(leaf: Any) -> jax.Array:
-    size = jnp.abs(leaf if leaf.dtype.itemsize >= 4 else leaf.astype(jnp.float32))
-    peak = size.max(initial=0)
-    unit = jnp.clip(
-        peak, 1e-30, 1e30 if size.dtype == jnp.float32 else 1e300
-    )  # keeps squares in range
-    squares = jnp.square(size * (1 / unit)).sum()
-    rms = unit * jnp.sqrt(squares / max(leaf.size, 1))
+    x = lax.optimization_barrier(leaf)  # as for the screen
+    x = jnp.abs(x) if x.dtype.kind == "c" else x.astype(jnp.float32) if x.itemsize < 4 else x
+    peak = jnp.abs(x).max(initial=0)
+
+    def rms_in(unit: Any) -> jax.Array:
+        return unit * jnp.sqrt(jnp.square(x * (1 / unit)).sum() / float(max(x.size, 1)))
+
+    def scaled_rms() -> jax.Array:  # keeps the squares in range
+        return rms_in(jnp.clip(peak, 1e-30, 1e30 if x.dtype == jnp.float32 else 1e300))
+
+    if x.size < _LARGE:
+        rms = scaled_rms()
+    else:  # without a scale it is three times as fast
+        rms = lax.cond((peak > 1e-12) & (peak < 1e12), lambda: rms_in(1), scaled_rms)
     return jnp.stack([jnp.where(jnp.isnan(rms), rms, peak), rms])  # `max` can drop NaN
 
 

@@ -33,6 +33,18 @@ def test_the_report_shows_which_leaf_grew_and_since_when(wrap, lag):
     assert "return['runaway'] since step 50" in str(report)
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+def test_a_large_leaf_is_measured_at_any_scale(scale):
+    step, x = (
+        nanguard.watch(jax.jit(lambda x, y: (x, y)), history=2),
+        jnp.tile(jnp.float32([3, -4]), 10**5),
+    )
+    series = failure(step, x * scale, np.nan).report.history["return[0]"]
+    assert [series["absmax"][0] / scale, series["rms"][0] / scale] == pytest.approx(
+        [4, 12.5**0.5], 1e-3
+    )
+
+
 def test_too_high_a_learning_rate_warns_once_and_well_ahead(events):
     data = digits.dataset()[0]
 

@@ -158,6 +158,15 @@ def test_the_compiler_cannot_fold_an_overflow_out_of_the_screen(fn, size):
     assert failure(nanguard.watch(jax.jit(fn)), x, 1e4).report.origin.kind == "inf"
 
 
+@pytest.mark.parametrize("options", [{}, {"lag": 1}, {"at": "ops"}, {"on_error": "skip"}])
+def test_finite_values_whose_sum_overflows_are_healthy(options, events):
+    step = nanguard.watch(jax.jit(lambda x: x * 0.99, donate_argnums=0), **options)
+    x = step(step(step(jnp.full(8, 3e38))))
+    nanguard.sync()
+    assert x[0] == pytest.approx(3e38 * 0.99**3)
+    assert [event["event"] for event in events] == ["nanguard.started", "nanguard.health"]
+
+
 def masked(x):
     return {"scores": jnp.where(x > 1, x, -jnp.inf), "logs": {"log": jnp.log(x)}}
 
