@@ -11,25 +11,33 @@ EXTRAS_bench := html,replay
 EXTRAS_test := html,prometheus,replay,tensorboard,wandb
 
 UV := .venvs/uv/bin/uv
+APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get
 BIN := .venvs/$(JAX)/bin
 
 # pyenv hides the versions that are not selected; ask it where this one is. Otherwise uv finds or
 # downloads it.
 INTERPRETER = $(or $(shell pyenv prefix $(PYTHON_$(JAX)) 2>/dev/null),$(PYTHON_$(JAX)))
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint programs bench clean
 .PRECIOUS: .venvs/$(JAX)/.has-%
 
 demo: .venvs/$(JAX)/.has-demo
 	$(BIN)/python examples/digits.py
 
-test: lint
+test: lint programs
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 lint: .venvs/$(JAX)/.has-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The tests drive a real Prometheus and a real browser. Off Debian, put them on PATH yourself.
+programs:
+	@for program in prometheus promtool chromium; do command -v $$program >/dev/null || missing=1; done; \
+	if [ -n "$$missing" ]; then \
+		$(APT) update -qq && $(APT) install -qq -y --no-install-recommends prometheus chromium; \
+	fi
 
 bench: .venvs/$(JAX)/.has-bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)

@@ -1,5 +1,6 @@
 """What a diagnosis costs. Each measurement needs a fresh process: run this module with its name."""
 
+import contextlib
 import json
 import resource
 import sys
@@ -51,7 +52,7 @@ CASES: dict[str, Callable[[], Case]] = {
 
 
 def measure(case: str, mode: str) -> dict[str, float]:
-    """The first call's seconds, and the process's peak resident memory."""
+    """The seconds of a first call or of its diagnosis, and the process's peak resident memory."""
     step, arguments = CASES[case]()
     jax.block_until_ready(arguments)
     start = time.perf_counter()
@@ -60,8 +61,12 @@ def measure(case: str, mode: str) -> dict[str, float]:
     elif mode == "audit":
         nanguard.audit(step, *arguments)
     else:
-        report = nanguard.diagnose(step, *arguments)
-        assert report is not None and report.origin is not None, report
+        watched = nanguard.watch(step, lag=1)  # so that the call and its diagnosis come apart
+        jax.block_until_ready(watched(*arguments))
+        start = time.perf_counter()
+        with contextlib.suppress(nanguard.NumericalInstabilityException):
+            nanguard.sync()
+        assert watched.last_report.origin is not None, watched.last_report
     seconds = time.perf_counter() - start
     return {"seconds": seconds, "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
 

@@ -48,7 +48,7 @@ def markdown(results: dict[str, Any]) -> str:
             _table("Against the peers", ["mode", "peer", "slower on"], _rivals(rows)),
         ]
     if results["diagnosis"]:
-        headings = ["program", "bare first call", "with diagnosis", "audit"]
+        headings = ["program", "bare first call", "diagnosis", "audit"]
         parts.append(_table("Diagnosis", headings, map(_diagnosis, results["diagnosis"].items())))
     if loop := results["endurance"]:
         cells = [f"{loop['early_mb']:.0f} MB", f"{loop['late_mb']:.0f} MB", loop["compilations"]]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-_HOST_CHUNK = 1 << 20
+_HOST_CHUNK = 1 << 18
 
 
 class Moments(NamedTuple):
@@ -71,10 +71,9 @@ def unscale(value: float, exponent: int) -> float:
 
 
 def _cheaper_on_host(block: jax.Array) -> bool:
-    """numpy reads host memory in place, and for a small block beats compiling a kernel."""
-    if block.sharding.memory_kind == "pinned_host":
-        return True
-    return block.size <= _HOST_CHUNK and next(iter(block.devices())).platform == "cpu"
+    """numpy reads host memory in place and in chunks, with nothing to compile."""
+    is_pinned = block.sharding.memory_kind == "pinned_host"
+    return is_pinned or next(iter(block.devices())).platform == "cpu"
 
 
 def _classify(xp: Any, parts: list[Any]) -> tuple[Any, Any, Any]:
@@ -94,12 +93,13 @@ def _counts(size: int, nan: Any, posinf: Any, finite: Any, first_bad: Any) -> Mo
 def _of_host_chunk(chunk: np.ndarray, start: int) -> Moments:
     with np.errstate(all="ignore"):
         parts = [chunk.real, chunk.imag] if chunk.dtype.kind == "c" else [chunk]
-        parts = [part.astype(np.float64) for part in parts]
-        nan, posinf, finite = _classify(np, parts)
-        counts = _counts(chunk.size, nan.sum(), posinf.sum(), finite.sum(), start + finite.argmin())
+        parts = [part if part.itemsize >= 4 else part.astype(np.float32) for part in parts]
+        masks = _classify(np, parts)
+        nan, posinf, count = map(np.count_nonzero, masks)
+        counts = _counts(chunk.size, nan, posinf, count, start + masks[2].argmin())
         if not counts.finite:
             return counts
-        parts = [part[finite] for part in parts]
+        parts = [part[masks[2]].astype(np.float64) for part in parts]
         exponent = math.frexp(max(np.abs(part).max() for part in parts))[1]
         scaled = [np.ldexp(part, -exponent) for part in parts]
         values = np.hypot(*scaled) if len(parts) == 2 else scaled[0]

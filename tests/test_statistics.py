@@ -16,7 +16,7 @@ FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "flo
 
 @pytest.fixture(params=["host", "device"])
 def kernel(request, monkeypatch):
-    """On CPU only large arrays reach the kernel that an accelerator always uses."""
+    """Only an accelerator uses the device kernel by itself."""
     if request.param == "device":
         monkeypatch.setattr(_moments, "_cheaper_on_host", lambda block: False)
 

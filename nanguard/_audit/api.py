@@ -15,7 +15,7 @@ from nanguard._diagnosis.blame import undisturbed
 from nanguard._errors import CannotReplay, UsageError
 from nanguard._program.ir import Op
 from nanguard._watch import api, plain
-from nanguard.report import Frame
+from nanguard.report import ArraySummary, Frame
 
 _NARROW = ("float16", "float8_e5m2", "float8_e4m3fn")  # widest range first
 _TIGHT_HEADROOM = 16
@@ -37,8 +37,12 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         except CannotReplay as error:
             raise UsageError(f"Cannot audit {options.name}: {error}.") from error
         values = _statistics.read_refs(enumerate(inputs + trace.captured_refs))
-        outputs, readings = meter.run(program, [jnp.asarray(value) for _, value in values])
-        finite = options.rules.passes(zip(trace.output_paths, outputs, strict=True))
+        bad: list[ArraySummary] = []
+        readings = meter.run(
+            program,
+            [jnp.asarray(value) for _, value in values],
+            lambda i, output: bad.extend(options.rules.confirm([(trace.output_paths[i], output)])),
+        )
     by_line: dict[Any, dict[Op, Reading]] = collections.defaultdict(dict)
     for op, reading in readings.items():
         if reading.elements:
@@ -46,7 +50,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             by_line[frame.file, frame.line, op.backward][op] = reading
     return Audit(
         function=str(options.name),
-        outputs_finite=finite,
+        outputs_finite=not bad,
         lines=tuple(sorted(map(_line, by_line.values()), key=_badness)),
     )
 

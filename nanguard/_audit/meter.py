@@ -1,22 +1,24 @@
 """Runs a program and measures each operation, keeping only the values that are still needed."""
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat
+from nanguard import _compat, _statistics
 from nanguard._diagnosis import kernels, rules, tagger, tags
 from nanguard._diagnosis.tagger import Tagger
 from nanguard._program.interpreter import Tagged
-from nanguard._program.ir import Const, Op, Program
+from nanguard._program.ir import Const, Op, Program, Var
 from nanguard._statistics import is_inexact
 
-_NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)  # labels: born in this operation, or before it
+# An operation in a loop meets its own earlier births, so there every label is aged at once.
+_NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)
 
 # With operands that are finite and not zero, these give zero only by underflow.
 _NEVER_ZERO = {"mul", "div", "exp", "exp2", "pow", "integer_pow", "square", "logistic", "erfc"}
@@ -24,6 +26,7 @@ _NEVER_ZERO |= {"convert_element_type"}
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")
 _MASK_BELOW = -1e9
 _NEAR_MASK = 0.01
+_CHUNK = 1 << 18
 
 
 class Reading(NamedTuple):
@@ -40,13 +43,20 @@ class Reading(NamedTuple):
         return Reading(*sums)._replace(absmax=xp.maximum(self[-1], other[-1]))
 
 
-def run(program: Program, inputs: Sequence[Any]) -> tuple[list[Any], dict[Op, Reading]]:
-    meter = _EagerMeter(_finite_masks(program))
+def run(
+    program: Program, inputs: Sequence[Any], on_output: Callable[[int, Any], None]
+) -> dict[Op, Reading]:
+    """Each output goes to `on_output`, with its position, and is not kept."""
+    meter = _EagerMeter(program, on_output)
     tagged = [
         Tagged(x, tags.of_source(x, _OLD) if is_inexact(x) and not kernels.is_finite(x) else None)
         for x in inputs
     ]
-    return [x.value for x in meter.run(program, tagged)], meter.readings
+    meter.run(Program(program.inputs, program.ops, []), tagged)
+    for position, atom in enumerate(program.outputs):
+        if isinstance(atom, Const):
+            on_output(position, atom.value)
+    return meter.readings
 
 
 def _finite_masks(program: Program) -> tuple[float, ...]:
@@ -74,10 +84,17 @@ def _is_measured(op: Op) -> bool:
 class _EagerMeter(Tagger):
     """Op by op, so that no fusion hides an overflow. Control flow runs compiled."""
 
-    def __init__(self, masks: tuple[float, ...]) -> None:
+    def __init__(self, program: Program, on_output: Callable[[int, Any], None]) -> None:
         super().__init__({})
-        self.masks = masks
+        self.masks = _finite_masks(program)
+        self.outputs = {atom: position for position, atom in enumerate(program.outputs)}
+        self.on_output = on_output
         self.readings: dict[Op, Reading] = {}
+
+    def observe(self, var: Var, x: Tagged) -> Tagged:
+        if var in self.outputs:
+            self.on_output(self.outputs[var], x.value)
+        return x
 
     def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if not op.programs:
@@ -95,10 +112,11 @@ class _EagerMeter(Tagger):
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if op.is_fatal_check:
             return []
-        results = list(map(_without_clean_tag, kernels.apply(op, inputs, _NEW)[0]))
+        label = tags.DTYPE(_OLD + 1 + len(self.readings))
+        results = kernels.apply(op, inputs, label)[0]
         if _is_measured(op):
-            self.readings[op] = jax.device_get(_read(op, inputs, results, self.masks))
-        return list(map(_aged, results))
+            self.readings[op] = jax.device_get(_read(op, inputs, results, label, self.masks))
+        return results
 
 
 class _StagedMeter(Tagger):
@@ -111,7 +129,7 @@ class _StagedMeter(Tagger):
         results = super().primitive(op, inputs)
         if op in self.positions:
             position, self.state = self.positions[op], list(self.state)
-            reading = _read(op, inputs, results, self.masks)
+            reading = _read(op, inputs, results, _NEW, self.masks)
             self.state[position] = self.state[position].plus(reading, jnp)
         return list(map(_aged, results))
 
@@ -131,49 +149,76 @@ def _aged(x: Tagged) -> Tagged:
     return x if x.tag is None else Tagged(x.value, x.tag | _OLD)
 
 
-def _read(op: Op, inputs: list[Tagged], results: list[Tagged], masks: tuple[float, ...]) -> Reading:
+def _read(
+    op: Op, inputs: list[Tagged], results: list[Tagged], label: Any, masks: tuple[float, ...]
+) -> Reading:
     operands = [x.value for x in inputs] if rules.is_elementwise(op.name) else []
     exact = None
     if op.name in _CONTRACTIONS and results[0].value.dtype.itemsize < 4:
         wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
         exact = _compat.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
     floats = [x for x in results if is_inexact(x.value)]
-    return _measure(operands, floats, exact, op.name in _NEVER_ZERO, masks)
+    settings = label, op.name in _NEVER_ZERO, masks
+    arrays = operands, floats, exact
+    if not all(map(_is_readable_in_place, jax.tree.leaves(arrays))):
+        return _compiled_measure(*arrays, *settings)
+    with np.errstate(all="ignore"):
+        readings = [_measure(*chunk, *settings, xp=np) for chunk in _chunks(*arrays)]
+    return functools.reduce(Reading.plus, readings, Reading())
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
+def _is_readable_in_place(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer) and _statistics.is_in_host_memory(x)
+
+
+def _chunks(operands: list[Any], results: list[Tagged], exact: Any) -> Iterator[tuple[Any, ...]]:
+    """Slices along the first axis, so that measuring needs little memory of its own."""
+    for result in results:
+        shape = np.shape(result.value) or (1,)
+        leaves, tree = jax.tree.flatten((operands, [result], exact))
+        whole = [np.broadcast_to(np.asarray(leaf), shape) for leaf in leaves]
+        rows = max(1, _CHUNK // max(1, math.prod(shape[1:])))
+        for start in range(0, shape[0], rows):
+            yield jax.tree.unflatten(tree, [leaf[start : start + rows] for leaf in whole])
+
+
 def _measure(
     operands: list[Any],
     results: list[Tagged],
     exact: Any,
+    label: Any,
     never_zero: bool,
     masks: tuple[float, ...],
+    xp: Any = jnp,
 ) -> Reading:
     def is_mask(x: Any) -> Any:
-        near = [jnp.abs(_wide(x) / mask - 1) < _NEAR_MASK for mask in masks if _is_real(x)]
+        near = [xp.abs(_wide(x) / mask - 1) < _NEAR_MASK for mask in masks if _is_real(x)]
         return functools.reduce(operator.or_, near, np.False_)
 
     def count(flags: Any) -> Any:
-        return jnp.sum(flags, dtype=jnp.float32)
+        return xp.sum(flags, dtype=np.float32)
 
     total = Reading()
     for value, tag in results:
         counted = ~functools.reduce(operator.or_, map(is_mask, [value, *operands]))
-        born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == _NEW
-        sources = [jnp.isfinite(x) & (x != 0) for x in operands]
+        born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == label
+        sources = [xp.isfinite(x) & (x != 0) for x in operands]
         not_zero = functools.reduce(operator.and_, sources, np.bool_(never_zero))
         not_zero = not_zero if exact is None else exact != 0
-        size = jnp.where(counted & jnp.isfinite(value), jnp.abs(_wide(value)), 0).max(initial=0)
+        size = xp.where(counted & xp.isfinite(value), xp.abs(_wide(value)), 0).max(initial=0)
         reading = Reading(
             elements=np.float32(value.size),
-            nan=count(born & jnp.isnan(value)),
-            inf=count(born & counted & jnp.isinf(value)),
+            nan=count(born & xp.isnan(value)),
+            inf=count(born & counted & xp.isinf(value)),
             underflows=count(counted & not_zero & (value == 0)),
             absmax=size,
         )
-        total = total.plus(reading, jnp)
+        total = total.plus(reading, xp)
     return total
 
 
+_compiled_measure = jax.jit(_measure, static_argnums=(4, 5))
+
+
 def _wide(x: Any) -> Any:
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+    return x.astype(np.float32) if x.dtype.itemsize < 4 else x

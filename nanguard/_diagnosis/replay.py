@@ -6,6 +6,7 @@ a last pass labels its elements.
 """
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import math
@@ -40,6 +41,10 @@ class ReturnsConstant(Exception):
     """The bad value reached the sink without passing through any operation."""
 
 
+class _Decided(Exception):
+    """Nothing that is left to run can change which birth wins."""
+
+
 @dataclasses.dataclass
 class Birth:
     """The element that is to blame. Inside `shard_map`, arrays are stacked by device."""
@@ -64,6 +69,8 @@ class Search:
         budget: Budget,
     ) -> None:
         self.program = program.needed_for(sinks)
+        self.positions = {op: position for position, op in enumerate(self.program.ops)}
+        self.last_use = {atom: i for op, i in self.positions.items() for atom in op.inputs}
         self.inputs = inputs
         self.legal_inf = legal_inf
         self.sinks = sinks
@@ -102,9 +109,11 @@ class _Pass(Tagger):
         self.units: list[tuple[int, Path]] = []
         self.least: dict[Var, Any] = {}
         self.captured: Any = None
+        self.rival: Any = None  # a live value that holds an earlier birth than the best so far
 
     def run_eagerly(self) -> int:
-        self.run_program(self.search.inputs)
+        with contextlib.suppress(_Decided):
+            self.run_program(self.search.inputs)
         return int(self.state)
 
     def run_compiled(self) -> int:
@@ -190,7 +199,24 @@ class _Pass(Tagger):
     def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if self.eager:
             self.search.budget.check()
+            if not self.path and self.is_decided(op):
+                raise _Decided
         return super().step(op, inputs)
+
+    def is_decided(self, next_op: Op) -> bool:
+        """Later births lose to one that has reached a sink, so only live earlier ones can win.
+
+        With a bad loss, this spares the whole backward pass.
+        """
+        if self.state >= tags.ELSEWHERE:
+            return False
+        if self.labels_elements:  # any element that arrives will do
+            return True
+        position, last_use = self.search.positions[next_op], self.search.last_use
+        if last_use.get(self.rival, -1) < position:
+            live = (var for var in self.least if last_use.get(var, -1) >= position)
+            self.rival = next((var for var in live if self.least[var][1] < self.state), None)
+        return self.rival is None
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if op.is_fatal_check:

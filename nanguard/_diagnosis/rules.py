@@ -34,6 +34,11 @@ def is_elementwise(name: str) -> bool:
     return _RULES.get(name) in (_elementwise, _chosen)
 
 
+def blends_elementwise(name: str) -> bool:
+    """Whether each result element is fed by all the operands at its own position."""
+    return _RULES.get(name) is _elementwise
+
+
 def only_moves_data(name: str) -> bool:
     """Whether the primitive's results hold only copies of its operands' elements."""
     return _RULES.get(name) in (_moved, _same)

@@ -25,18 +25,18 @@ def of_source(value: Any, label: Any, xp: Any = jnp) -> Any:
     return xp.where(xp.isnan(value), label, xp.where(xp.isinf(value), label | INF, CLEAN))
 
 
-def of_result(value: Any, inherited: Any, fresh: Any) -> Any:
+def of_result(value: Any, inherited: Any, fresh: Any, xp: Any = jnp) -> Any:
     """Tag a result, given the least tag that feeds each element, and a label for new births."""
     # A written Inf is harmless until an operation makes NaN of it: that one is to blame.
     makes_nan = inherited >= INF | WRITTEN
-    cause = jnp.where(inherited & LABEL == UNREAD, fresh | WRITTEN, inherited & ~INF)
-    nan_tag = jnp.where(makes_nan, fresh, cause)
-    inf_tag = jnp.where(inherited == CLEAN, fresh, cause) | INF
-    return jnp.where(jnp.isnan(value), nan_tag, jnp.where(jnp.isinf(value), inf_tag, CLEAN))
+    cause = xp.where(inherited & LABEL == UNREAD, fresh | WRITTEN, inherited & ~INF)
+    nan_tag = xp.where(makes_nan, fresh, cause)
+    inf_tag = xp.where(inherited == CLEAN, fresh, cause) | INF
+    return xp.where(xp.isnan(value), nan_tag, xp.where(xp.isinf(value), inf_tag, CLEAN))
 
 
-def least(tag: Any) -> Any:
+def least(tag: Any, xp: Any = jnp) -> Any:
     """The best birth among the NaN elements, and among all bad ones; `CLEAN` if there is none."""
-    births = jnp.where(tag == CLEAN, CLEAN, tag & ~INF)
+    births = xp.where(tag == CLEAN, CLEAN, tag & ~INF)
     of_nan, of_any = tag.min(initial=CLEAN), births.min(initial=CLEAN)
-    return jnp.stack([jnp.where(of_nan < INF, of_nan, CLEAN), of_any])
+    return xp.stack([xp.where(of_nan < INF, of_nan, CLEAN), of_any])

@@ -194,7 +194,10 @@ class FusedCall(Call):
     def is_healthy(self) -> bool:
         if math.isfinite(self.runner.read(self.screens[0])):
             return True
-        return not self.plan.exact and self.rules.passes(self.outputs())
+        if self.plan.exact:
+            return False
+        checked = sorted(self.rules.select(self.outputs()), key=lambda leaf: leaf[1].size)
+        return not self.rules.confirm(checked[:1]) and self.rules.passes(checked)  # the loss first
 
     def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
         return self.plan.screened, self.extras["sizes"]
