@@ -17,7 +17,14 @@ def named_leaves(root: str, tree: Any) -> NamedLeaves:
 
 
 def _walk(root: str, tree: Any) -> Iterator[tuple[str, Any]]:
-    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable):
+    try:
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable)
+    except (TypeError, ValueError):  # outside jit, a dict may have keys that JAX cannot sort
+        items = tree.items() if isinstance(tree, dict) else ()
+        for key, item in enumerate(tree) if isinstance(tree, list | tuple) else items:
+            yield from _walk(f"{root}[{key!r}]", item)
+        return
+    for keys, leaf in leaves:
         path = root + jax.tree_util.keystr(keys)
         if _is_nnx_variable(leaf):  # its one child is `.value`, which users do not write
             for inner_keys, inner in jax.tree.leaves_with_path(leaf):

@@ -39,7 +39,7 @@ class Rules:
     allow_inf: bool | tuple[str, ...] = False
 
     def checks(self, path: str | None, leaf: Any) -> bool:
-        if path is None or not _statistics.is_inexact(leaf):
+        if path is None or not _statistics.is_inexact(leaf) or _is_unreduced(leaf):
             return False
         return not _paths.matches(path, self.ignore)
 
@@ -82,6 +82,12 @@ class Rules:
                 screens.append(math.nan if bad.any() else 0.0)
         with jax.debug_nans(False), jax.debug_infs(False), jax.set_mesh(None):
             return screens + [_compiled(*zip(*group, strict=True)) for group in by_devices.values()]
+
+
+def _is_unreduced(leaf: Any) -> bool:
+    """Such an array is a sum that has not been taken yet, so it has no elements to check."""
+    sharding = getattr(getattr(leaf, "aval", leaf), "sharding", None)
+    return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))
 
 
 def screen(leaves: Sequence[Any], allow_inf: Sequence[bool], exact: bool = True) -> jax.Array:

@@ -163,7 +163,7 @@ def _read(
     if not all(map(_is_readable_in_place, jax.tree.leaves(arrays))):
         return _compiled_measure(*arrays, *settings)
     with np.errstate(all="ignore"):
-        readings = [_measure(*chunk, *settings, xp=np) for chunk in _chunks(*arrays)]
+        readings = [_measure(*chunk, *settings, np) for chunk in _chunks(*arrays)]
     return functools.reduce(Reading.plus, readings, Reading())
 
 
@@ -171,7 +171,9 @@ def _is_readable_in_place(x: Any) -> bool:
     return not isinstance(x, jax.core.Tracer) and _statistics.is_in_host_memory(x)
 
 
-def _chunks(operands: list[Any], results: list[Tagged], exact: Any) -> Iterator[tuple[Any, ...]]:
+def _chunks(
+    operands: list[Any], results: list[Tagged], exact: Any
+) -> Iterator[tuple[Any, Any, Any]]:
     """Slices along the first axis, so that measuring needs little memory of its own."""
     for result in results:
         shape = np.shape(result.value) or (1,)

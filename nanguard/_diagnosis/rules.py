@@ -118,7 +118,10 @@ def _accumulated(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence
     return [lax.cummin(operands[0].tag, op.params["axis"], op.params["reverse"])]
 
 
-@_rule("copy name stage stop_gradient optimization_barrier pvary device_put xla_metadata_value")
+@_rule("""
+    copy name stage stop_gradient optimization_barrier pvary device_put xla_metadata_value
+    pallas_call
+""")  # an opened kernel's call only hands over its results
 def _same(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     return [full(x) if is_inexact(x.value) else CLEAN for x in operands]
 

@@ -93,13 +93,14 @@ def _visible_ops(program: Program) -> Iterator[Op]:
     for op in program.ops:
         for inner in _visible_programs(op):
             yield from _visible_ops(inner)
-        yield op
+        if not op.in_kernel:
+            yield op
 
 
 def _visible_programs(op: Op) -> Sequence[Program]:
-    if isinstance(op, Loop):
-        return [op.body] if op.grid is None else []
-    return op.programs
+    if op.in_kernel:
+        return ()
+    return [op.body] if isinstance(op, Loop) else op.programs
 
 
 def _user_call(op: Op) -> Hashable:

@@ -170,9 +170,12 @@ class _Builder:
         first = len(ops)
         results = self.inline(jaxpr, inputs, site, ops)
         for op in ops[first:]:
+            op.in_kernel = True
             if isinstance(op, Loop):
                 op.grid = grid
-        return results
+        outputs = [Var(var.aval) for var in eqn.outvars]  # the call's own results, for boundaries
+        ops.append(Op(eqn=eqn, inputs=results, outputs=outputs, site=site, substitute=_identity))
+        return list(outputs)
 
     def keep_casts_with_products(self, op: Op) -> None:
         """XLA turns `x * mask` into a select, dropping NaN; let it see the same pair in replay."""
@@ -181,6 +184,10 @@ class _Builder:
         elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
             op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
             op.substitute = _cast_and_multiply
+
+
+def _identity(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    return list(operands)
 
 
 def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -52,6 +52,7 @@ class Op:
     outputs: list[Var]
     site: Site
     backward: bool = False
+    in_kernel: bool = False  # part of an opened Pallas call, whose padding is NaN
     # Computes the outputs in place of the equation: `substitute(eqn, operands)`.
     substitute: Callable[[JaxprEqn, Sequence[Any]], list[Any]] | None = None
 

@@ -56,6 +56,7 @@ class FusedRunner:
         self.inputs_outlive_call = self.keeps or not loses_inputs
         self.tape: Tape | None = None
         self.read = _screen.Reader()
+        self.unproven = False  # the user's function has traced, and the guarded one has not yet run
         self.dumper = dump.dumper(options)
         self.configure(options)
 
@@ -103,6 +104,7 @@ class FusedRunner:
 
     def _stage(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         trace, result_tree, run = self._trace(args, kwargs)
+        self.unproven = True
         leaves = jax.tree.leaves(self.signature.traced(args, kwargs))
         refs = trace.refs(leaves)
         extras: dict[str, Any] = {}
@@ -185,6 +187,7 @@ class FusedCall(Call):
         self.runner, self.args, self.kwargs, self.entry = runner, args, kwargs, entry
         self.result = result
         self.plan, screen, self.extras = extra
+        runner.unproven = False
         self.screens = (screen,)
 
     @property

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from nanguard import _events, _paths, _pending, _statistics
-from nanguard._diagnosis.blame import undisturbed
-from nanguard._errors import Inputs, NumericalInstabilityException, UsageError
+from nanguard._diagnosis.blame import brief, undisturbed
+from nanguard._errors import Inputs, NanguardError, NumericalInstabilityException, UsageError
 from nanguard._watch import history, state
 from nanguard._watch.call import Call
 from nanguard._watch.fused import FusedRunner
@@ -52,7 +52,12 @@ class Guard:
         """`outer` holds the caller's arguments, if a framework has turned them into `args`."""
         number = self._ask_number(outer or (args, kwargs)) if self.numbers_early else self.calls
         try:
-            call = self.runner(args, kwargs)
+            try:
+                call: Call = self.runner(args, kwargs)
+            except Exception as error:
+                if not self._may_be_our_fault(error):
+                    raise
+                call = self._call_unfused(args, kwargs, error)
             self.calls += 1
             call.number = number
             if outer is not None:
@@ -71,6 +76,25 @@ class Guard:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             _pending.raise_if_ours(error)
             raise
+
+    def _may_be_our_fault(self, error: Exception) -> bool:
+        if not (isinstance(self.runner, FusedRunner) and self.runner.unproven):
+            return False
+        self.runner.unproven = False
+        return not isinstance(error, NanguardError | jax.errors.JaxRuntimeError)
+
+    def _call_unfused(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
+    ) -> Call:
+        """If the bare step works where the fused one did not, screen after the call from now on."""
+        assert isinstance(self.runner, FusedRunner)
+        runner = PlainRunner(self.runner.jitted, self.options, self._on_trace)
+        call, self.runner = runner(args, kwargs), runner
+        self.numbers_early = self.options.step is not None
+        message = f"{self.options.name} is screened after each call, which is slower: compiling "
+        message += f"the screen into it failed with {brief(error)}"
+        self._emit("nanguard.warning", message, None, kind="not_fused")
+        return call
 
     def drain(self) -> None:
         unread, self.unread = self.unread, collections.deque()

@@ -1,5 +1,6 @@
 """What happens after a failure: report it, keep the evidence, then raise, warn, skip or debug."""
 
+import contextlib
 import dataclasses
 import pdb
 import sys
@@ -90,9 +91,11 @@ class Policy:
 
 def _symptoms(call: Call, arrays: tuple[ArraySummary, ...]) -> Hashable:
     """What can be seen of a fault without a replay."""
-    inputs = call.rules.select(call.surviving_inputs())
-    alive = [(path, leaf) for path, leaf in inputs if not _statistics.is_deleted(leaf)]
-    bad_inputs = tuple(path for path, leaf in alive if not kernels.is_finite(leaf))
+    bad_inputs = None
+    with contextlib.suppress(Exception):  # they only sharpen the picture
+        inputs = call.rules.select(call.surviving_inputs())
+        alive = [(path, leaf) for path, leaf in inputs if not _statistics.is_deleted(leaf)]
+        bad_inputs = tuple(path for path, leaf in alive if not kernels.is_finite(leaf))
     return tuple((a.path, bool(a.nan)) for a in arrays), bad_inputs, call.boundary_failure()
 
 

@@ -25,9 +25,12 @@ def match(
     """Map each output leaf of the state to its input leaf."""
     ins, outs = structures(inputs), structures(outputs)
     in_place = {path: path for path, _ in outputs if path in ins and not path.startswith("return")}
-    subtrees = (
-        _infer(inputs, ins, outs, bool(in_place)) if given is None else _check(given, ins, outs)
-    )
+    if given is None:
+        changed = {prefixes(path)[0] for path in in_place}  # such an argument is not returned too
+        others = [leaf for leaf in inputs if prefixes(leaf[0])[0] not in changed]
+        subtrees = _infer(others, structures(others), outs, bool(in_place))
+    else:
+        subtrees = _check(given, ins, outs)
     return in_place | {out + sub: arg + sub for arg, out in subtrees for sub, _, _ in outs[out]}
 
 

@@ -129,7 +129,9 @@ class Tape:
             for saved in doomed:
                 saved.copy_on_device()
             return Entry(list(sources))
-        jax.block_until_ready([saved.leaf for saved in doomed if not saved.is_lost])
+        jax.block_until_ready(
+            [x.leaf for x in doomed if isinstance(x.leaf, jax.Array) and not x.is_lost]
+        )
         start = time.perf_counter()
         size = sum(saved.to_host() for saved in doomed)
         now = time.perf_counter()

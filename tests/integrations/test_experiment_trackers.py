@@ -72,6 +72,6 @@ def test_wandb_gets_the_counts_and_the_users_steps_survive(stride, tmp_path, mon
 
 
 def test_a_missing_client_names_its_extra(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    monkeypatch.setitem(sys.modules, "tensorboardX.summary", None)
     with pytest.raises(ImportError, match="`tensorboard` extra"):
         nanguard.sinks.TensorBoard(tmp_path)

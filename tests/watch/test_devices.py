@@ -54,16 +54,30 @@ def test_shard_map_with_collectives(collective, transform):
     assert_blames_culprit(report, index=(2, 1, 1))  # the device, then the index in its shard
 
 
-def test_a_pallas_kernel_gives_its_line_and_grid_index():
+def test_an_unreduced_result():
+    def step(x):
+        partial = jax.P(unreduced={"data"})
+        return jnp.einsum("bi,bj->ij", x, x, out_sharding=partial), jnp.log(x)  # culprit
+
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        watched = nanguard.watch(jax.jit(step))
+        assert watched(sharded(X * X, AxisType.Explicit))[1].sum() == 0
+        assert_blames_culprit(failure(watched, sharded(X, AxisType.Explicit)).report)
+
+
+@pytest.mark.parametrize("at", [(), "ops", "op:pallas_call"])
+def test_a_pallas_kernel_gives_its_line_and_grid_index(at):
     def kernel(x_ref, out_ref):
         out_ref[...] = jnp.log(x_ref[...])  # culprit
 
-    block = pl.BlockSpec((2, 2), lambda i, j: (i, j))
+    block = pl.BlockSpec((3, 2), lambda i, j: (i, j))  # the last blocks are padded
     shape = jax.ShapeDtypeStruct(X.shape, X.dtype)
     call = pl.pallas_call(
-        kernel, shape, grid=(4, 2), in_specs=[block], out_specs=block, interpret=True
+        kernel, shape, grid=(3, 2), in_specs=[block], out_specs=block, interpret=True
     )
-    assert_blames_culprit(failure(nanguard.watch(jax.jit(call)), X).report, grid_index=(2, 0))
+    step = nanguard.watch(jax.jit(call), at=at)
+    step(X * X)
+    assert_blames_culprit(failure(step, X).report, grid_index=(1, 0))
 
 
 WORKER = """

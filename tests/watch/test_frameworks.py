@@ -173,6 +173,20 @@ def test_skip_leaves_out_the_bad_step(name):
     assert_same_bits(skipped, train(build, lambda f: f, [0, 1, 3, 4, 5]))
 
 
+def test_skip_with_nnx_metrics_and_dropout():
+    @nanguard.watch(on_error="skip")
+    @nnx.jit
+    def step(dropout, metric, x):
+        metric.update(values=(loss := dropout(log_energy(x)).sum() + log_energy(x).sum()))
+        return loss
+
+    dropout, metric = nnx.Dropout(0.1, rngs=nnx.Rngs(0)), nnx.metrics.Average()
+    losses = [step(dropout, metric, training.batch(n, poisoned=n == 1)["x"]) for n in range(3)]
+    assert not np.isfinite(losses[1])
+    assert metric.compute() == pytest.approx((losses[0] + losses[2]) / 2)
+    assert dropout.rngs.count[...] == 3
+
+
 def test_a_captured_ref_is_checked():
     total = jax.new_ref(jnp.zeros(8))
 

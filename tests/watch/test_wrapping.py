@@ -106,6 +106,12 @@ def test_a_plain_function_is_never_jitted():
     assert [type(x) for x in seen] == [np.ndarray] * 2  # the replay's tracer did not stay
 
 
+def test_a_plain_function_may_use_containers_that_jax_cannot_flatten():
+    step = nanguard.watch(lambda mixed, batches: [{**mixed, "y": logarithm(next(batches))}])
+    assert step({1: 2, "a": 3}, iter([GOOD]))[0][1] == 2
+    assert failure(step, {1: 2, "a": 3}, iter([BAD])).report.arrays[0].path == "return[0]['y']"
+
+
 def test_methods():
     class Trainer:
         @nanguard.watch
@@ -138,6 +144,14 @@ def test_the_users_exceptions_pass_through(wrap, error):
     with pytest.raises(type(error)) as caught:
         nanguard.watch(wrap(step))(GOOD)
     assert caught.value is error
+
+
+def test_if_the_screen_cannot_be_fused_the_step_still_runs_guarded(monkeypatch, events):
+    monkeypatch.setattr("nanguard._watch.fused.Plan", None)
+    step = nanguard.watch(jax.jit(logarithm))
+    assert_same_bits(step(GOOD), jax.jit(logarithm)(GOOD))
+    assert_blames_culprit(failure(step, BAD).report)
+    assert [event["kind"] for event in events if "kind" in event] == ["not_fused"]
 
 
 OVERFLOWS = {
