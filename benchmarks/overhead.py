@@ -9,12 +9,14 @@ import random
 import statistics
 import sys
 import time
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
+from jax._src import pjit
 from jax._src.interpreters import pxla
 
 import nanguard
@@ -30,6 +32,7 @@ _LONG_COMPILATION = 15.0  # seconds; not worth repeating
 
 class _Run:
     def __init__(self, name: str, workload: Workload) -> None:
+        self.elapsed = 0.0
         gc.collect()
         device_bytes, host_bytes = _live_bytes(), _host_copies()
         self.contender = CONTENDERS[name](workload)
@@ -37,7 +40,9 @@ class _Run:
         with mock.patch("jax._src.pjit._get_fastpath_data", return_value=None):  # for the peaks
             self.first_call = self.steps(1)
             with _device_peaks() as peaks:
-                self.steps(4)
+                self.steps(3)
+        pjit._cpp_pjit_cache_fun_only.clear()  # these remember that there was no fast path
+        pjit._cpp_pjit_cache_explicit_attributes.clear()
         self.device_bytes = max(peaks) - device_bytes
         self.host_bytes = _host_copies() - host_bytes
 
@@ -45,12 +50,18 @@ class _Run:
         """Seconds per step. Only the end of the turn is waited for, as in a real loop."""
         step, load = self.contender.step, self.load
         state, self.state = self.state, None
-        with self.contender.context():
+        # Snapshots go by the clock, which must stand still during the other contenders' turns.
+        clock = types.SimpleNamespace(
+            perf_counter=lambda: self.elapsed + time.perf_counter() - start
+        )
+        with self.contender.context(), mock.patch("nanguard._watch.tape.time", clock):
             start = time.perf_counter()
             for _ in range(count):
                 state, _ = step(state, load())
             self.state = jax.block_until_ready(state)
-            return (time.perf_counter() - start) / count
+            seconds = time.perf_counter() - start
+        self.elapsed += seconds
+        return seconds / count
 
 
 def measure_apart(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str, Any]]:
@@ -76,6 +87,8 @@ def _measure(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str
             first_calls[contender].append(runs[contender].first_call)
     for run in runs.values():
         run.steps(3)
+    gc.collect()
+    gc.freeze()  # so that no turn pays for collecting every contender's jaxprs
     count = max(_LEAST_STEPS_PER_TURN, round(_TURN_SECONDS / runs[BARE].steps(10)))
     seconds: dict[str, list[float]] = {contender: [] for contender in names}
     for number in range(rounds):
@@ -115,7 +128,7 @@ def _host_copies() -> int:
 
 def _live_bytes() -> int:
     """On the first device."""
-    shards = (array.addressable_data(0) for array in jax.live_arrays())
+    shards = (x if len(x.devices()) == 1 else x.addressable_data(0) for x in jax.live_arrays())
     first = (shard for shard in shards if shard.device == jax.devices()[0])
     return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in first}.values())
 

@@ -21,7 +21,7 @@ _TRAIL_LENGTH = 5
 
 def describe(birth: Birth, input_path: str | None) -> Origin:
     index = _statistics.unravel(birth.flat_index, birth.result.shape)
-    kind = _kind(birth)
+    kind = kind_of(birth)
     result = _statistics.summarize_leaf(input_path or "result", birth.result)
     op = birth.path[-1]
     if not isinstance(op, Op):
@@ -104,7 +104,7 @@ def trail(program: Program, birth: Birth, sinks: Collection[Var]) -> tuple[Trail
     steps: list[TrailStep] = []
     last = birth.path[-1]
     previous = last.site.user_frame if isinstance(last, Op) else None
-    kind = _kind(birth)
+    kind = kind_of(birth)
     for op, var in _chain(program, birth.path, birth, sinks):
         frame = op.site.user_frame or Frame()
         changes = birth.carriers[var] != kind
@@ -128,7 +128,7 @@ def is_only_passed_on(program: Program, birth: Birth, sinks: Collection[Var]) ->
     )
 
 
-def _kind(birth: Birth) -> str:
+def kind_of(birth: Birth) -> str:
     index = _statistics.unravel(birth.flat_index, birth.result.shape)
     return "nan" if np.isnan(element(birth.result, index)) else "inf"
 

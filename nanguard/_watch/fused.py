@@ -78,7 +78,10 @@ class FusedRunner:
         if self.tape is None:
             self.tape = Tape(on_device=self.options.keep_inputs is True)
         leaves, tree = jax.tree.flatten(self.signature.traced(args, kwargs))
-        entry = self.tape.record(leaves, self.signature.donated(tree, args, kwargs))
+        donated = self.signature.donated(tree, args, kwargs)
+        if not (self.options.lag or any(donated)):  # `filter_jit` always donates an empty argument
+            return FusedCall(self, args, kwargs, None, *self.compiled(*args, **kwargs))
+        entry = self.tape.record(leaves, donated)
         try:
             call = FusedCall(self, args, kwargs, entry, *self.compiled(*args, **kwargs))
         except BaseException:
@@ -124,7 +127,8 @@ class FusedRunner:
         self.on_trace(
             list(zip(trace.input_paths, leaves + trace.captured_refs, strict=True)), outputs
         )
-        exact = bool(found or options.lag)  # then there may be nothing left to confirm a trip on
+        # By the time it is read, there may be nothing left to confirm a trip on.
+        exact = options.lag > 0 and bool(self.signature.donates or refs)
         screen = options.rules.screen(outputs, exact=exact)
         if found:
             screen = jnp.where(extras["boundary"] == probes.NONE_FAILED, screen, math.nan)
@@ -197,7 +201,8 @@ class FusedCall(Call):
     def is_healthy(self) -> bool:
         if math.isfinite(self.runner.read(self.screens[0])):
             return True
-        if self.plan.exact:
+        is_gone = any(map(_statistics.is_deleted, jax.tree.leaves(self.result)))
+        if self.plan.exact or is_gone or self.boundary_failure():
             return False
         checked = sorted(self.rules.select(self.outputs()), key=lambda leaf: leaf[1].size)
         return not self.rules.confirm(checked[:1]) and self.rules.passes(checked)  # the loss first
@@ -278,7 +283,7 @@ class FusedCall(Call):
         if not self.plan.can_rerun:
             return super().is_finite_with(replacements)
         results, screens = self._rerun(replacements)
-        if self.plan.exact:
+        if self.plan.exact or self.boundary_failure():
             return math.isfinite(_screen.total(screens))
         return self.rules.passes(_visible(self.plan.trace, results))
 

@@ -43,7 +43,7 @@ def _measure(leaf: Any) -> jax.Array:
     def scaled_rms() -> jax.Array:  # keeps the squares in range
         return rms_in(jnp.clip(peak, 1e-30, 1e30 if x.dtype == jnp.float32 else 1e300))
 
-    if x.size < _LARGE:
+    if x.size < _LARGE or jax.default_backend() != "cpu":  # elsewhere a `cond` stalls the queue
         rms = scaled_rms()
     else:  # without a scale it is three times as fast
         rms = lax.cond((peak > 1e-12) & (peak < 1e12), lambda: rms_in(1), scaled_rms)

@@ -113,23 +113,27 @@ def _infer(
     settings = {path for path, leaf in inputs if _is_weak(leaf)}  # such as a learning rate
     arguments: dict[Structure, list[str]] = collections.defaultdict(list)
     for prefix, structure in ins.items():
-        if not _covered(prefix, arguments[structure]):  # the outermost of two that are the same
+        is_outermost = all(ins[outer] != structure for outer in prefixes(prefix)[:-1])
+        if is_outermost:
             arguments[structure].append(prefix)
     results: dict[Structure, list[str]] = collections.defaultdict(list)
-    taken: list[str] = []
+    taken: set[str] = set()
+    around_taken: set[str] = set()
     whole = {structure for prefix, structure in ins.items() if len(prefixes(prefix)) == 1}
     for wanted in (whole, set(ins.values())):  # whole arguments first, then their parts
-        used = [arg for structure in results for arg in arguments[structure]]
+        used = {arg for structure in results for arg in arguments[structure]}
         for prefix, structure in outs.items():
+            overlaps = prefix in around_taken or _covered(prefix, taken)
+            if overlaps or structure not in wanted or not prefix.startswith("return"):
+                continue
             free = [a for a in arguments[structure] if not _covered(a, used)]
             if wanted is whole:
                 free = [a for a in free if len(prefixes(a)) == 1]
-            free = [a for a in free if a not in settings or len(ins) == 1]
-            overlaps = _covered(prefix, taken) or any(_covered(t, [prefix]) for t in taken)
-            if prefix.startswith("return") and structure in wanted and free and not overlaps:
+            if free := [a for a in free if a not in settings or len(ins) == 1]:
                 arguments[structure] = free
                 results[structure].append(prefix)
-                taken.append(prefix)
+                taken.add(prefix)
+                around_taken.update(prefixes(prefix))
     pairs = [
         pair for s, found in results.items() for pair in zip(arguments[s], found, strict=False)
     ]
@@ -148,8 +152,8 @@ def _infer(
     return pairs
 
 
-def _covered(path: str, subtrees: Iterable[str]) -> bool:
-    return not set(prefixes(path)).isdisjoint(subtrees)
+def _covered(path: str, subtrees: set[str]) -> bool:
+    return not subtrees.isdisjoint(prefixes(path))
 
 
 def _is_weak(leaf: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from nanguard import _compat, _paths, _screen
+from nanguard._diagnosis import origin
 from nanguard._diagnosis.blame import Finding
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.replay import Birth
@@ -43,8 +44,7 @@ def _without_rows(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
     batch = _batch_leaves(call, size)
     if not batch:
         return None
-    is_nan = bool(np.asarray(jnp.isnan(result).ravel()[birth.flat_index]))
-    bad = jnp.isnan(result) if is_nan else jnp.isinf(result)
+    bad = jnp.isnan(result) if origin.kind_of(birth) == "nan" else jnp.isinf(result)
     is_bad = np.asarray(bad.any(axis=tuple(range(1, result.ndim))))
     if is_bad.all():
         return None
