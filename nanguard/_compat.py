@@ -111,7 +111,7 @@ def traced_jaxpr(traced: Any) -> ClosedJaxpr:
     if not traced._consts:
         return closed
     count, jaxpr = len(traced._consts), closed.jaxpr
-    if ClosedJaxpr is type(jaxpr):
+    if hasattr(jaxpr, "with_consts"):
         return jaxpr.with_consts(traced._consts)
     moved = jaxpr.replace(constvars=jaxpr.invars[:count], invars=jaxpr.invars[count:])
     return ClosedJaxpr(moved, traced._consts)
