@@ -107,9 +107,9 @@ def _replay(bundle: str, fn: str | None, like: str | None) -> int:
     if like and not fn:
         raise UsageError("--like gives the arguments of --fn. Pass that too.")
     opened = load_bundle(bundle)
-    if 1 < opened._devices_used() <= _MOST_CPU_DEVICES:
+    if 1 < (devices := opened._devices_used()) <= _MOST_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):  # too late, if the backend has started
-            jax.config.update("jax_num_cpu_devices", opened._devices_used())
+            jax.config.update("jax_num_cpu_devices", devices)
     step, example = _resolve(fn), _resolve(like)
     try:
         report = opened.replay(step, like=example)

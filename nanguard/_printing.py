@@ -9,6 +9,7 @@ from typing import IO, Any, TypeVar
 import jax
 
 from nanguard import _compat, _paths, _statistics
+from nanguard._text import type_name
 
 _T = TypeVar("_T")
 
@@ -46,11 +47,7 @@ class _Text(str):
 
 
 def _static(leaf: Any) -> Any:
-    return _Text(_type_name(leaf)) if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else leaf
-
-
-def _type_name(array: Any) -> str:
-    return f"{array.dtype}[{','.join(map(str, array.shape))}]"
+    return _Text(type_name(leaf)) if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else leaf
 
 
 def _place(tracer: Any) -> str:
@@ -77,7 +74,7 @@ def _write(
         place = leaf if i in traced else _statistics.residency(array)
         data = _statistics.excerpt(array) if print_data and place != "abstract" else ""
         separator = "\n" if "\n" in data else " = " if data else ""
-        text += f"{path}: {_type_name(array)} ({place}){separator}{data}\n"
+        text += f"{path}: {type_name(array)} ({place}){separator}{data}\n"
     stream = sys.stdout if file is None else file
     stream.write(text)  # in one piece, as several devices may print at once
     stream.flush()

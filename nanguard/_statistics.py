@@ -30,13 +30,20 @@ def read_refs(leaves: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     return [(path, leaf[...] if isinstance(leaf, jax.Ref) else leaf) for path, leaf in leaves]
 
 
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def raw(array: Any) -> Any:
+    """A PRNG key's bits; any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
 def excerpt(array: Any) -> str:
     """The values as text, with the middle of a long array left out."""
     if is_deleted(array) or not getattr(array, "is_fully_addressable", True):
         return f"<{residency(array)}>"
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    values = np.asarray(array)
+    values = np.asarray(raw(array))
     if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
         values = values.astype(np.float32)  # numpy cannot format bfloat16 or float8
     return np.array2string(values, threshold=_EXCERPT_SIZE, edgeitems=3, max_line_width=100)

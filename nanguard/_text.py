@@ -80,7 +80,8 @@ def format_summary(array: ArraySummary) -> str:
     return "\n".join(lines)
 
 
-def type_name(array: ArraySummary) -> str:
+def type_name(array: Any) -> str:
+    """For an array or its summary."""
     return f"{array.dtype}[{','.join(map(str, array.shape))}]"
 
 

@@ -36,11 +36,10 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             program = trace.for_replay
         except CannotReplay as error:
             raise UsageError(f"Cannot audit {options.name}: {error}.") from error
-        values = _statistics.read_refs(enumerate(inputs + trace.captured_refs))
         bad: list[ArraySummary] = []
         readings = meter.run(
             program,
-            [jnp.asarray(value) for _, value in values],
+            [jnp.asarray(value) for value in trace.input_values(inputs)],
             lambda i, output: bad.extend(options.rules.confirm([(trace.output_paths[i], output)])),
         )
     by_line: dict[Any, dict[Op, Reading]] = collections.defaultdict(dict)

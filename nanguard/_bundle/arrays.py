@@ -11,19 +11,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from nanguard import _compat
+from nanguard._statistics import is_key, raw
 
 Record = dict[str, Any]
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
-
-
-def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def raw(array: Any) -> Any:
-    """A PRNG key's bits; any other array as it is."""
-    return jax.random.key_data(array) if is_key(array) else array
 
 
 def size_in_bytes(leaf: Any) -> int:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard import _compat
-from nanguard._bundle import arrays
 from nanguard._errors import BundleError
+from nanguard._statistics import is_key, raw
 
 
 def serialize(step: Callable[..., Any], inputs: Sequence[Any]) -> tuple[bytes, int]:
@@ -18,15 +18,12 @@ def serialize(step: Callable[..., Any], inputs: Sequence[Any]) -> tuple[bytes, i
     def from_bits(*values: Any) -> Any:
         pairs = zip(values, inputs, strict=True)
         return step(
-            *(
-                jax.random.wrap_key_data(x, dtype=y.dtype) if arrays.is_key(y) else x
-                for x, y in pairs
-            )
+            *(jax.random.wrap_key_data(x, dtype=y.dtype) if is_key(y) else x for x, y in pairs)
         )
 
     def export(*platforms: str) -> tuple[bytes, int]:
         exporter = jax.export.export(_compat.plain_jit(from_bits), platforms=platforms)
-        exported = exporter(*map(arrays.raw, inputs))
+        exported = exporter(*map(raw, inputs))
         return bytes(exported.serialize()), exported.nr_devices
 
     own = jax.export.default_export_platform()
@@ -48,7 +45,7 @@ def run(artifact: bytes, inputs: Sequence[Any]) -> Any:
             f"The step ran on {exported.nr_devices} devices, and this process has "
             f"{jax.local_device_count()}. Set JAX_NUM_CPU_DEVICES={exported.nr_devices}."
         )
-    pairs = zip(map(arrays.raw, inputs), exported.in_avals, strict=True)
+    pairs = zip(map(raw, inputs), exported.in_avals, strict=True)
     values = [x if isinstance(x, jax.Array) else jnp.asarray(x, aval.dtype) for x, aval in pairs]
     placement: dict[str, Any] = {}
     if exported.nr_devices > 1 and not any(len(x.devices()) > 1 for x in values):

@@ -1,7 +1,6 @@
 """The time that one diagnosis may take."""
 
 import contextlib
-import math
 import sys
 import threading
 import time
@@ -22,7 +21,7 @@ class OutOfTime(CannotReplay):
 
 
 class Budget:
-    def __init__(self, seconds: float = math.inf) -> None:
+    def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
         self._checks = 0

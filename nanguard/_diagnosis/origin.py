@@ -20,12 +20,11 @@ _TRAIL_LENGTH = 5
 
 
 def describe(birth: Birth, input_path: str | None) -> Origin:
-    index = _statistics.unravel(birth.flat_index, birth.result.shape)
     kind = kind_of(birth)
     result = _statistics.summarize_leaf(input_path or "result", birth.result)
     op = birth.path[-1]
     if not isinstance(op, Op):
-        return Origin(kind=kind, input=input_path, index=index, result=result)
+        return Origin(kind=kind, input=input_path, index=birth.index, result=result)
     frame = op.site.user_frame
     operands = [(f"operand[{i}]", operand) for i, operand in enumerate(birth.operands)]
     iterations, grid_index = _loop_positions(birth.path)
@@ -39,7 +38,7 @@ def describe(birth: Birth, input_path: str | None) -> Origin:
         stack=op.site.stack,
         scope=op.site.scope,
         iterations=iterations,
-        index=index,
+        index=birth.index,
         grid_index=grid_index,
         operands=tuple(_statistics.summarize_leaf(*operand) for operand in operands),
         result=result,
@@ -63,10 +62,10 @@ def operand_values(birth: Birth) -> list[Any]:
     op = birth.path[-1]
     if not (isinstance(op, Op) and rules.is_elementwise(op.name)):
         return []
-    index = _statistics.unravel(birth.flat_index, birth.result.shape)
     return [
         element(
-            operand, tuple(min(i, size - 1) for i, size in zip(index, operand.shape, strict=False))
+            operand,
+            tuple(min(i, size - 1) for i, size in zip(birth.index, operand.shape, strict=False)),
         )
         for operand in birth.operands
     ]
@@ -129,8 +128,7 @@ def is_only_passed_on(program: Program, birth: Birth, sinks: Collection[Var]) ->
 
 
 def kind_of(birth: Birth) -> str:
-    index = _statistics.unravel(birth.flat_index, birth.result.shape)
-    return "nan" if np.isnan(element(birth.result, index)) else "inf"
+    return "nan" if np.isnan(element(birth.result, birth.index)) else "inf"
 
 
 def _chain(

@@ -25,7 +25,7 @@ from nanguard._diagnosis.tagger import Sinks, Tagger
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import ENDLESS, Progress, Tagged
 from nanguard._program.ir import Branch, Loop, Mapped, Op, Program, Var
-from nanguard._statistics import is_inexact
+from nanguard._statistics import is_inexact, unravel
 
 # Operations from the outermost in, each loop or branch followed by its iteration or arm; or one
 # input of the program.
@@ -55,6 +55,10 @@ class Birth:
     result: Any
     flat_index: int
     carriers: dict[Var, str]  # the values that hold its descendants, as "nan" or "inf"
+
+    @property
+    def index(self) -> tuple[int, ...]:
+        return unravel(self.flat_index, self.result.shape)
 
 
 class Search:

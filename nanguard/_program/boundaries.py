@@ -10,6 +10,7 @@ from nanguard._errors import UsageError, nearest
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
 from nanguard._screen import Rules
 from nanguard._statistics import is_inexact
+from nanguard.report import Frame
 
 _SELECTOR = re.compile(r"inputs|ops|op:.+|scope:.+")
 
@@ -61,8 +62,8 @@ def find(
 
 
 def _result_name(op: Op) -> str:
-    frame = op.site.user_frame
-    where = _text.place(frame.file, frame.line) if frame else "an unknown line"
+    frame = op.site.user_frame or Frame()
+    where = _text.place(frame.file, frame.line)
     return f"{op.name} {'in the backward pass of' if op.backward else 'at'} {where}"
 
 

@@ -63,6 +63,10 @@ class Trace:
                 unvisited.extend(subjaxprs(jaxpr))
         return False
 
+    def input_values(self, arguments: Sequence[Any]) -> list[Any]:
+        """One for each of `input_paths`: a Ref gives what it holds now."""
+        return [x[...] if isinstance(x, jax.Ref) else x for x in (*arguments, *self.captured_refs)]
+
     def refs(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = [*arguments, *self.captured_refs]
         return [inputs[i] for i in self.ref_positions]

@@ -24,7 +24,7 @@ class Call(abc.ABC):
     was_rerun = False  # whether `outputs` come from a second run
 
     def is_healthy(self) -> bool:
-        """Exact: false only if an output or a boundary held NaN or Inf."""
+        """False sends the call on to be confirmed leaf by leaf."""
         return math.isfinite(_screen.total(self.screens))
 
     @property

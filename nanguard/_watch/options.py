@@ -104,11 +104,11 @@ def parse(given: Mapping[str, Any]) -> Options:
     }
     values = {key: _PARSERS[key](key, value) for key, value in {**defaults, **given}.items()}
     options = Options(**values, must_match=frozenset(given))
-    _refuse_conflicts(options, given)
+    _refuse_conflicts(options)
     return options
 
 
-def _refuse_conflicts(options: Options, given: Mapping[str, Any]) -> None:
+def _refuse_conflicts(options: Options) -> None:
     skips = options.on_error == "skip"
     if skips and options.lag:
         raise UsageError(

@@ -163,7 +163,7 @@ def _is_weak(leaf: Any) -> bool:
 
 def _moves_on(output: str, argument: str, leaves: Mapping[str, Any]) -> bool:
     leaf = _statistics.as_array(leaves[output])
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if _statistics.is_key(leaf):
         return True
     if leaf.dtype == np.uint32 and (leaf.shape[-1:] == (2,) or _RANDOM.search(argument)):
         return True

@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 
 from nanguard import _in_program, _paths, _statistics
-from nanguard._bundle import arrays
 from nanguard._errors import CannotReplay, Inputs, UsageError
 from nanguard._in_program import Check, Evidence
 from nanguard._program import boundaries, probes
@@ -48,7 +47,7 @@ def call(fn: Any, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any])
         )
         paths, values = [path for path, _ in checked], [leaf for _, leaf in checked]
         check = Check(f"in {options.name}", paths, site.on_failure, options.rules, options.stops)
-        extras = [-1 if step is None else step, boundary, *map(arrays.raw, sent.values())]
+        extras = [-1 if step is None else step, boundary, *map(_statistics.raw, sent.values())]
         _in_program.emit(check, failed, values, extras)
     if not pairs:
         return result
@@ -66,9 +65,8 @@ def _probe(fn: Any, options: Options, arguments: Inputs) -> tuple[Any, list[str]
         trace, inputs = plain.trace_plain(fn, *arguments)
     except CannotReplay as error:
         raise UsageError(f"at= needs to trace {options.name}, but {error}.") from error
-    values = [leaf for _, leaf in _statistics.read_refs(enumerate(inputs + trace.captured_refs))]
     found = boundaries.find(trace.for_replay, options.at, trace.input_paths, options.rules)
-    values = lax.stop_gradient(values)
+    values = lax.stop_gradient(trace.input_values(inputs))
     first = probes.run(trace.for_replay, found, values, trace.input_paths, options.rules)[1]
     return first, [boundary.name for boundary in found]
 
@@ -112,7 +110,7 @@ class _Site:
 
 
 def _retyped(value: Any, aval: Any) -> Any:
-    if arrays.is_key(aval):
+    if _statistics.is_key(aval):
         return jax.random.wrap_key_data(value, dtype=aval.dtype)
     return jnp.asarray(value.item()) if aval.weak_type and not aval.shape else value
 

@@ -87,11 +87,12 @@ def _listed(rows: list[int]) -> str:
 
 
 def _in_float32(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
-    arguments = call.arguments()
     uses_narrow = any(
         _is_narrow(v.aval) for op in call.trace().for_replay.walk() for v in op.outputs
     )
-    if arguments is None or not uses_narrow or not isinstance(birth.path[-1], Op):
+    if not uses_narrow or not isinstance(birth.path[-1], Op):
+        return None
+    if (arguments := call.arguments()) is None:
         return None
     # Tracing again matters: a constant such as 1e-8 is already 0 in a float16 jaxpr.
     wide = {path: _widened(leaf) for path, leaf in call.inputs() if _is_narrow(leaf)}
