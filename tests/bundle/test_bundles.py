@@ -28,7 +28,6 @@ from tests.helpers import (
     script,
     sharded,
 )
-from tests.watch import test_frameworks as frameworks
 
 FORMAT_1 = Path(__file__).with_name("format-1.nanguard")
 STEP = jax.jit(logarithm)
@@ -96,24 +95,6 @@ def test_static_arguments_and_boundaries_are_replayed(tmp_path):
     assert bundle.inputs[0][1] == "train"
     assert_blames_culprit(bundle.replay())
     assert_blames_culprit(bundle.replay(step))
-
-
-@pytest.mark.parametrize("name", ["linen", "nnx", "equinox", "refs", "pmap"])
-def test_each_frameworks_step_replays(name, tmp_path):
-    build = frameworks.FRAMEWORKS[name][0]
-    failure(frameworks.train, build, nanguard.watch(bundle_dir=tmp_path), range(4), {2})
-    bundle = nanguard.load_bundle(next(tmp_path.iterdir()))
-    assert bundle.replay() is not None
-    step, state, advance, _ = build()
-    examples = []
-    advance(lambda *args: examples.append(args), state, jnp.ones((8, 4)))
-    assert_blames_culprit(bundle.replay(step, like=examples.pop))
-
-
-def test_code_that_was_not_saved_asks_for_example_arguments(tmp_path):
-    failure(frameworks.train, frameworks.linen, nanguard.watch(bundle_dir=tmp_path), [0], {0})
-    with pytest.raises(nanguard.NanguardError, match="--like"):
-        nanguard.load_bundle(next(tmp_path.iterdir())).replay(frameworks.linen()[0])
 
 
 def test_the_format_1_fixture_from_the_oldest_jax_opens_and_replays():

@@ -1,4 +1,3 @@
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,23 +133,6 @@ def test_the_backward_pass_is_covered():
 def test_inputs_are_checked_even_if_they_are_masked():
     step = nanguard.watch(jax.jit(lambda batch: jnp.nan_to_num(batch["x"])), at="inputs")
     assert failure(step, {"x": GOOD * np.nan}).report.origin.input == "batch['x']"
-
-
-def test_a_healthy_transformer_with_an_inf_mask_passes_at_every_operation():
-    class Block(nn.Module):
-        @nn.compact
-        def __call__(self, x):
-            scores = nn.Dense(8)(nn.LayerNorm()(x)) @ x.T
-            scores = scores + jnp.where(jnp.tri(4, dtype=bool), 0, -jnp.inf)
-            weights = jax.nn.softmax(scores)
-            return (weights @ x).sum() + jax.scipy.special.xlogy(x * 0, jnp.ones(8)).sum()
-
-    x = jax.random.normal(jax.random.key(0), (4, 8))
-    params = Block().init(jax.random.key(1), x)
-    bare = jax.jit(jax.value_and_grad(Block().apply))
-    np.testing.assert_allclose(
-        nanguard.watch(bare, at="ops")(params, x)[0], bare(params, x)[0], 1e-6
-    )
 
 
 @pytest.mark.parametrize(("at", "exists"), [("op:exp", "log"), ("scope:decoder", "encoder_1")])

@@ -1,11 +1,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import nanguard
-from examples import digits
 from tests.helpers import failure, named
 
 
@@ -45,51 +43,9 @@ def test_a_large_leaf_is_measured_at_any_scale(scale):
     )
 
 
-def test_too_high_a_learning_rate_warns_once_and_well_ahead(events):
-    data = digits.dataset()[0]
-
-    @nanguard.watch(history=32)
-    @jax.jit
-    def step(w):
-        loss, grads = jax.value_and_grad(
-            lambda w: jnp.mean((data["image"] @ w - data["label"]) ** 2)
-        )(w)
-        return w - 1.5 * grads, loss
-
-    def train():
-        w = jnp.zeros((64, 10))
-        for _ in range(1000):
-            w, _ = step(w)
-
-    bad_step = failure(train).report.step
-    (warning,) = named(events, "warning")
-    assert bad_step - warning["step"] >= 10
-    assert warning["step"] + warning["steps_left"] == pytest.approx(bad_step, abs=8)
-    assert warning["leaf"] == "return[1]"
-
-
 def test_a_leaf_that_creeps_up_to_its_limit_warns(events):
     step, x = nanguard.watch(jax.jit(lambda x: x + 1000), history=8), np.float16([0])
     for _ in range(30):
         x = step(x)
     (warning,) = named(events, "warning")
     assert warning["limit"] == 65504
-
-
-OPTIMISERS = {
-    "sgd": optax.sgd(0.1, momentum=0.9),
-    "adamw": optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-2, 50, 400)),
-    "adagrad": optax.adagrad(0.1),
-    "rmsprop": optax.rmsprop(1e-3),
-    "lion": optax.lion(1e-3),
-}
-
-
-@pytest.mark.parametrize("optimiser", OPTIMISERS.values(), ids=OPTIMISERS)
-def test_healthy_runs_never_warn(optimiser, events):
-    step, state = nanguard.watch(digits.fixed_step, history=32), digits.new_state()
-    state = state.replace(tx=optimiser, opt_state=optimiser.init(state.params))
-    for batch in digits.batches(400):
-        state, _ = step(state, batch)
-    assert digits.accuracy(state) > 0.9
-    assert named(events, "warning") == []

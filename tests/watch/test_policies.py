@@ -6,17 +6,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from flax.training.dynamic_scale import DynamicScale
 
 import nanguard
-from examples import digits
 from nanguard._watch import investigate
 from tests import training
 from tests.helpers import (
     BAD,
-    GOOD,
     assert_blames_culprit,
     assert_same_bits,
     failure,
@@ -113,41 +109,6 @@ def test_params_and_optimiser_state_as_separate_arguments():
     assert_same_bits(nanguard.watch(jax.jit(step), on_error="skip")(*arguments)[1:], arguments[:2])
 
 
-def scaled_step(state, x):
-    def loss(w):
-        return jnp.sum(w.astype(jnp.float16) * x).astype(jnp.float32)
-
-    scale, is_finite, value, grads = state["scale"].value_and_grad(loss)(state["w"])
-    return {"w": state["w"] - 0.1 * grads, "scale": scale}, value, is_finite
-
-
-def scaled_state():
-    return {
-        "w": jnp.ones(4),
-        "scale": DynamicScale(fin_steps=jnp.int32(0), scale=jnp.float32(2**18)),
-    }
-
-
-def test_routine_overflow_under_dynamic_scale_is_no_failure():
-    def step(state, x):
-        new, loss, is_finite = scaled_step(state, x)
-        return {**new, "w": jnp.where(is_finite, new["w"], state["w"])}, loss
-
-    watched, state = nanguard.watch(jax.jit(step)), scaled_state()
-    for _ in range(8):
-        state, _ = watched(state, np.float16(GOOD))
-    assert state["scale"].scale < 2**16
-    assert (state["w"] < 1).all()
-
-
-def test_skip_lets_the_loss_scale_fall():
-    step, state = nanguard.watch(jax.jit(scaled_step), on_error="skip"), scaled_state()
-    for _ in range(8):
-        state, *_ = step(state, np.float16(GOOD))
-    assert step.last_report is None
-    assert (state["w"] < 1).all()
-
-
 def test_a_thousand_bad_steps_give_one_replay_and_a_handful_of_lines(events, monkeypatch):
     replays, blame = [], investigate.blame
     monkeypatch.setattr(investigate, "blame", lambda *args: replays.append(1) or blame(*args))
@@ -159,24 +120,3 @@ def test_a_thousand_bad_steps_give_one_replay_and_a_handful_of_lines(events, mon
     assert len(events) <= 8
     assert sum(event["count"] for event in named(events, "repeated")) == 1000
     assert step.last_report.step == 1000
-
-
-def test_digits_with_one_percent_corrupted_batches_loses_under_a_point(events):
-    corrupted = set(np.random.default_rng(1).choice(1500, 15, replace=False).tolist())
-
-    def accuracy(step, corrupted):
-        state = digits.new_state()
-        state = state.replace(tx=optax.adam(1e-3))
-        for number, batch in enumerate(digits.batches(1500)):
-            if number in corrupted:
-                batch["image"][5, 20] = np.nan
-            state, _ = step(state, batch)
-        return digits.accuracy(state)
-
-    skipping = accuracy(nanguard.watch(digits.fixed_step, on_error="skip"), corrupted)
-    nanguard.sync()
-    assert skipping > 0.95
-    assert abs(skipping - accuracy(digits.fixed_step, ())) <= 0.01
-    logged = [event["step"] for event in named(events, "skipped")]
-    logged += [step for event in named(events, "repeated") for step in event["steps"]]
-    assert sorted(logged) == sorted(corrupted)

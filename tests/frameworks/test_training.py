@@ -215,3 +215,20 @@ def test_a_diffrax_solve_may_pad_with_inf():
     assert np.isinf(watched(-0.1)).any()
     assert_same_bits(watched(-0.1), solve(-0.1))
     assert_blames_culprit(failure(watched, 0.9).report)
+
+
+def test_a_healthy_transformer_with_an_inf_mask_passes_at_every_operation():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            scores = nn.Dense(8)(nn.LayerNorm()(x)) @ x.T
+            scores = scores + jnp.where(jnp.tri(4, dtype=bool), 0, -jnp.inf)
+            weights = jax.nn.softmax(scores)
+            return (weights @ x).sum() + jax.scipy.special.xlogy(x * 0, jnp.ones(8)).sum()
+
+    x = jax.random.normal(jax.random.key(0), (4, 8))
+    params = Block().init(jax.random.key(1), x)
+    bare = jax.jit(jax.value_and_grad(Block().apply))
+    np.testing.assert_allclose(
+        nanguard.watch(bare, at="ops")(params, x)[0], bare(params, x)[0], 1e-6
+    )
