@@ -1,10 +1,13 @@
-# Every target sets up what it needs under .venvs/. JAX=oldest or JAX=newest picks the version.
-JAX ?= newest
+# Every target sets up what it needs under .venvs/, with the versions in constraints.txt.
+# JAX=oldest picks the oldest jax that is supported. JAX=newest takes the latest release, and leaves
+# out the tests that need a framework, since those lag behind it.
+JAX ?= pinned
 
 PYTHON_oldest := 3.11
+PYTHON_pinned := 3.12
 PYTHON_newest := 3.12
-PIN_oldest := jax==0.10.2 jaxlib==0.10.2
-PIN_newest := --upgrade-package jax --upgrade-package jaxlib
+UPGRADE_newest := jax jaxlib
+SELECT_newest := --ignore tests/frameworks -m 'not framework'
 
 EXTRAS_demo := html,replay
 EXTRAS_bench := html,replay
@@ -18,14 +21,14 @@ BIN := .venvs/$(JAX)/bin
 # downloads it.
 INTERPRETER = $(or $(shell pyenv prefix $(PYTHON_$(JAX)) 2>/dev/null),$(PYTHON_$(JAX)))
 
-.PHONY: demo test lint programs bench clean
+.PHONY: demo test lint programs bench pins clean
 .PRECIOUS: .venvs/$(JAX)/.has-%
 
 demo: .venvs/$(JAX)/.has-demo
 	$(BIN)/python examples/digits.py
 
 test: lint programs
-	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 $(SELECT_$(JAX)) $(PYTEST_ARGS)
 
 lint: .venvs/$(JAX)/.has-test
 	$(BIN)/ruff check .
@@ -42,17 +45,25 @@ programs:
 bench: .venvs/$(JAX)/.has-bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
+# Moves every pin to its latest release, as far as the `jax` group in pyproject.toml allows.
+pins: | $(UV)
+	$(UV) pip compile --quiet --upgrade --universal --python-version $(PYTHON_oldest) --no-annotate \
+		--custom-compile-command 'make pins' --all-extras --group test --group jax pyproject.toml \
+		--output-file constraints.txt
+
 clean:
 	rm -rf .venvs
 
 $(UV):
 	python3 -m venv .venvs/uv
-	.venvs/uv/bin/pip install --quiet uv
+	.venvs/uv/bin/pip install --quiet --constraint constraints.txt uv
 
 $(BIN)/python: | $(UV)
 	$(UV) venv --quiet --python $(INTERPRETER) .venvs/$(JAX)
 
-.venvs/$(JAX)/.has-%: pyproject.toml | $(BIN)/python
+.venvs/$(JAX)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(UV) pip install --quiet --python $(BIN)/python --editable '.[$(EXTRAS_$*)]' --group $* \
-		$(PIN_$(JAX))
+		--constraint constraints.txt --build-constraint constraints.txt
+	$(if $(UPGRADE_$(JAX)),$(UV) pip install --quiet --python $(BIN)/python \
+		$(foreach name,$(UPGRADE_$(JAX)),--upgrade-package $(name) $(name)))
 	touch $@

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -53,6 +54,12 @@ def mesh(kind=jax.sharding.AxisType.Auto):
 
 def sharded(x, kind=jax.sharding.AxisType.Auto):
     return jax.device_put(x, jax.NamedSharding(mesh(kind), jax.P("data")))
+
+
+def marked_by_imports(path):
+    """A file as a test's parameter, marked if its code imports a framework."""
+    found = re.search(r"^(import|from) (flax|equinox|diffrax|numpyro)", path.read_text(), re.M)
+    return pytest.param(path, marks=[pytest.mark.framework] if found else [])
 
 
 def script(folder, source, name="program.py"):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, run
+from tests.helpers import ROOT, marked_by_imports, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -29,7 +29,9 @@ def run_shell_line(line, folder):
     assert result.returncode == int(re.search(r"# exits (\d)", line)[1]), (line, result.stderr)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES[1:] if blocks(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [marked_by_imports(p) for p in PAGES[1:] if blocks(p)], ids=lambda page: page.name
+)
 def test_the_code_runs_and_prints_what_the_page_shows(page, tmp_path):
     parts = {"python": "", "output": ""}
     for language, file, text in blocks(page):

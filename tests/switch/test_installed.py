@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, run, script
+from tests.helpers import ROOT, marked_by_imports, run, script
 
 PROGRAMS = Path(__file__).with_name("programs")
 HEALTHY, FAILS_AT_2 = -1, 2
@@ -22,9 +22,10 @@ def uv(*arguments):
 
 
 def environment(folder, requirement, *others):
-    pins = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "jaxlib", *others)]
+    versions = (f"{found.name}=={found.version}\n" for found in importlib.metadata.distributions())
+    (pins := folder / "pins.txt").write_text("".join(set(versions)))
     uv("venv", "--python", sys.executable, folder / "venv")
-    uv("pip", "install", "--python", folder / "venv", requirement, *pins)
+    uv("pip", "install", "--python", folder / "venv", requirement, *others, "--constraint", pins)
     return lambda *arguments, **settings: run(
         *arguments, python=folder / "venv" / "bin" / "python", cwd=folder, **settings
     )
@@ -58,14 +59,18 @@ def test_the_readme_runs_from_a_git_url(tmp_path):
     assert_readme_runs(environment(tmp_path, f"git+{clone.as_uri()}"))
 
 
-@pytest.mark.parametrize("name", ["plain_jax.py", "with_nnx.py", "with_equinox.py"])
-def test_an_unmodified_script_stops_at_the_right_line(name, from_wheel):
-    result = from_wheel(PROGRAMS / name, FAILS_AT_2, NANGUARD=1)
+@pytest.mark.parametrize(
+    "program",
+    [marked_by_imports(PROGRAMS / f"{x}.py") for x in ("plain_jax", "with_nnx", "with_equinox")],
+    ids=lambda program: program.stem,
+)
+def test_an_unmodified_script_stops_at_the_right_line(program, from_wheel):
+    result = from_wheel(program, FAILS_AT_2, NANGUARD=1)
     assert result.returncode == 1
     assert "in step at step 2" in result.stderr
     assert re.search(r"\d+ \| .*# culprit", result.stderr)
 
-    guarded, bare = (from_wheel(PROGRAMS / name, HEALTHY, NANGUARD=x) for x in (" Yes", ""))
+    guarded, bare = (from_wheel(program, HEALTHY, NANGUARD=x) for x in (" Yes", ""))
     assert (guarded.returncode, guarded.stdout) == (0, bare.stdout)
     assert re.fullmatch(r"nanguard.started: Guarding step: .*\n", guarded.stderr)
 

@@ -12,6 +12,7 @@ def test_the_hook_works_whatever_is_imported_first(first):
     assert "Origin   div" in run("-c", code, NANGUARD="on").stderr
 
 
+@pytest.mark.framework
 def test_libraries_that_hold_inf_on_purpose_run_unchanged():
     guarded, bare = (run(PROGRAMS / "with_libraries.py", NANGUARD=value) for value in (1, 0))
     assert guarded.returncode == 0, guarded.stderr
