@@ -227,12 +227,12 @@ class _Pass(Tagger):
             return []
         path = (*self.path, op)
         label = self.claim(path, 1)[0]
-        if not self.eager:
-            results = self.apply(op, inputs, label)
-        else:
+        if self.eager:
             results, least = kernels.apply(op, inputs, label)
+        else:
+            results, least = self.apply(op, inputs, label), []
+        if path != self.focus:  # the focus gets other tags below, one for each element
             self.least.update(zip(op.outputs, least, strict=False))
-        if path != self.focus:
             return results
         # Within one solve or factorisation, the Inf came before the NaN.
         return self.label_elements(inputs, results, not rules.is_elementwise(op.name))

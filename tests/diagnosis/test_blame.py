@@ -130,3 +130,18 @@ def test_the_origin_carries_scope_stack_and_operands():
 )
 def test_the_hint_fits_the_operation_and_its_values(fn, advice):
     assert advice in nanguard.diagnose(jax.jit(fn), X).hint
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y,
+        lambda y: (y, y.sum()),
+        lambda y: jnp.argmax(nanguard.check_finite(y)),
+        lambda y: lax.cond(True, lambda: y, lambda: -y),
+    ],
+    ids=["returned", "returned and used", "checked", "chosen"],
+)
+def test_the_element_is_right_when_the_guilty_result_is_itself_the_bad_array(use):
+    origin = nanguard.diagnose(jax.jit(lambda x: use(jnp.log(x))), jnp.float32([1, 2, -3])).origin
+    assert (origin.index, origin.kind, origin.values) == ((2,), "nan", (-3,))
