@@ -15,7 +15,7 @@ _WIDTH = 100
 _MARGIN = " " * 11
 _ARRAYS_SHOWN = 3
 _SHARDS_SHOWN = 4
-_KINDS = {"nan": "NaN", "inf": "Inf"}
+_KINDS = {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}
 _INFIX = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "rem": "%"}
 
 
@@ -111,7 +111,9 @@ def _origin_lines(origin: Origin) -> list[str]:
 
 def cause(origin: Origin) -> str:
     if origin.input is not None:
-        return f"argument {origin.input} already held {_KINDS.get(origin.kind, origin.kind)}"
+        return (
+            f"argument {origin.input} already held {_KINDS.get(value := bad_value(origin), value)}"
+        )
     relation = "backward pass of" if origin.phase == "backward" else "at"
     text = f"{origin.primitive}, {relation} {place(origin.file, origin.line)}"
     if origin.scope:
@@ -123,15 +125,22 @@ def cause(origin: Origin) -> str:
     return text
 
 
+def bad_value(origin: Origin) -> str:
+    """The culprit element. A stored report may lack it; then its counts may still give the sign."""
+    if origin.value is None and origin.kind == "inf" and origin.result and origin.result.neginf:
+        return "+/-inf" if origin.result.posinf else "-inf"
+    return origin.value or origin.kind
+
+
 def culprit_element(origin: Origin, result: ArraySummary) -> str:
     values: Sequence[str] = [number(value) for value in origin.values]
     if origin.input is not None:
-        text = origin.kind
+        text = bad_value(origin)
     elif len(values) == 2 and origin.primitive in _INFIX:
-        text = f"{values[0]} {_INFIX[origin.primitive]} {values[1]} = {origin.kind}"
+        text = f"{values[0]} {_INFIX[origin.primitive]} {values[1]} = {bad_value(origin)}"
     else:
         values = values or [type_name(operand) for operand in origin.operands[:4]]
-        text = f"{origin.primitive}({', '.join(values)}) = {origin.kind}"
+        text = f"{origin.primitive}({', '.join(values)}) = {bad_value(origin)}"
     if not result.shape:
         return f"{text} in {result.dtype}"
     size = math.prod(result.shape)
@@ -154,7 +163,7 @@ def _growth(history: Mapping[str, Any]) -> str:
 
 def _trail_steps(report: Report) -> Iterator[str]:
     kind = report.origin.kind if report.origin else report.trail[0].kind
-    yield kind
+    yield bad_value(report.origin) if report.origin else kind
     for step in report.trail:
         change = f" makes {_KINDS.get(step.kind, step.kind)}" if step.kind != kind else ""
         kind = step.kind

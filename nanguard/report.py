@@ -67,8 +67,8 @@ class Frame:
 class Origin:
     """Where the bad value was born: an operation, or the argument that `input` names.
 
-    `stack` is outermost first. `values` holds the operands at element `index`, with `"nan"`,
-    `"inf"`, `"-inf"` and complex numbers as strings.
+    `stack` is outermost first. `values` holds the operands at element `index`, and `value` the
+    result there, with `"nan"`, `"inf"`, `"-inf"` and complex numbers as strings.
     """
 
     kind: str = "nan"
@@ -86,6 +86,7 @@ class Origin:
     operands: tuple[ArraySummary, ...] = ()
     result: ArraySummary | None = None
     values: tuple[float | str, ...] = ()
+    value: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@ import json
 import pickle
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import nanguard
@@ -24,7 +25,7 @@ def test_the_dict_is_strict_json_with_the_documented_fields(error):
     )
     assert " ".join(data["origin"]) == (
         "kind input primitive phase file line source stack scope iterations index grid_index "
-        "operands result values"
+        "operands result values value"
     )
     assert " ".join(data["arrays"][0]) == (
         "path shape rank dtype residency nan posinf neginf finite min max mean std first_bad "
@@ -52,4 +53,20 @@ def test_the_text_fits_one_screen_with_the_cause_first(error):
     assert len(lines) <= 24
     assert lines[0] == "NaN in step at step 0"
     assert lines[2].startswith("  Origin   log, at training.py:")
-    assert "log(0) = inf at [3]" in lines[4]
+    assert "log(0) = -inf at [3]" in lines[4]
+
+
+@pytest.mark.parametrize(
+    ("fn", "text", "without_value"),
+    [
+        (lambda x: -1 / (x * x), "-1 / 0 = -inf at [0]", "= -inf at"),
+        (lambda x: (1 / x)[1:], "1 / -0 = -inf at [1]", "= +/-inf at"),
+        (lambda x: (1 / x)[:1], "1 / 0 = inf at [0]", "= +/-inf at"),
+    ],
+)
+def test_an_inf_is_printed_with_its_sign(fn, text, without_value):
+    report = nanguard.diagnose(jax.jit(fn), jnp.float32([0.0, -0.0]))
+    assert text in str(report)
+    stored = report.to_dict()
+    del stored["origin"]["value"]
+    assert without_value in str(nanguard.Report.from_dict(stored))

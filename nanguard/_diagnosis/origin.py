@@ -20,11 +20,11 @@ _TRAIL_LENGTH = 5
 
 
 def describe(birth: Birth, input_path: str | None) -> Origin:
-    kind = kind_of(birth)
+    kind, value = kind_of(birth), str(element(birth.result, birth.index))
     result = _statistics.summarize_leaf(input_path or "result", birth.result)
     op = birth.path[-1]
     if not isinstance(op, Op):
-        return Origin(kind=kind, input=input_path, index=birth.index, result=result)
+        return Origin(kind=kind, input=input_path, index=birth.index, result=result, value=value)
     frame = op.site.user_frame
     operands = [(f"operand[{i}]", operand) for i, operand in enumerate(birth.operands)]
     iterations, grid_index = _loop_positions(birth.path)
@@ -43,6 +43,7 @@ def describe(birth: Birth, input_path: str | None) -> Origin:
         operands=tuple(_statistics.summarize_leaf(*operand) for operand in operands),
         result=result,
         values=tuple(_json.strict(operand_values(birth))),
+        value=value,
     )
 
 
