@@ -46,10 +46,11 @@ class _Finder:
 
 
 def _start(imported: str) -> None:
-    from nanguard import NanguardError, _switch
+    from nanguard import NanguardError
+    from nanguard._tools import switch
 
     try:
-        _switch.follow_environment()
+        switch.follow_environment()
     except NanguardError as error:
         if imported == "jax":
             raise

@@ -22,7 +22,7 @@ from jax._src.interpreters import pxla
 import nanguard
 from benchmarks.contenders import BARE, CONTENDERS
 from benchmarks.workloads import WORKLOADS, Workload
-from nanguard._watch.saved import Saved
+from nanguard._runners.saved import Saved
 
 _TURN_SECONDS = 0.12
 _LEAST_STEPS_PER_TURN = 4
@@ -54,7 +54,7 @@ class _Run:
         clock = types.SimpleNamespace(
             perf_counter=lambda: self.elapsed + time.perf_counter() - start
         )
-        with self.contender.context(), mock.patch("nanguard._watch.tape.time", clock):
+        with self.contender.context(), mock.patch("nanguard._runners.tape.time", clock):
             start = time.perf_counter()
             for _ in range(count):
                 state, _ = step(state, load())

@@ -1,16 +1,16 @@
 """A NaN and Inf watchdog for JAX that names the line that caused the fault."""
 
 from nanguard import sinks, testing
-from nanguard._audit.api import audit
-from nanguard._audit.result import Audit
-from nanguard._delivery import add_sink, remove_sink
 from nanguard._errors import NanguardError, NumericalInstabilityException
-from nanguard._pending import sync
-from nanguard._printing import print as print
-from nanguard._printing import static_print
-from nanguard._replay import Bundle, load_bundle
-from nanguard._switch import disable, enable
-from nanguard._traces import dump_jaxpr, dump_stablehlo, format_jaxpr, format_stablehlo
+from nanguard._events.delivery import add_sink, remove_sink
+from nanguard._inline.pending import sync
+from nanguard._program.listing import dump_jaxpr, dump_stablehlo, format_jaxpr, format_stablehlo
+from nanguard._tools.audit.api import audit
+from nanguard._tools.audit.result import Audit
+from nanguard._tools.bundles import Bundle, load_bundle
+from nanguard._tools.printing import print as print
+from nanguard._tools.printing import static_print
+from nanguard._tools.switch import disable, enable
 from nanguard._version import __version__
 from nanguard._watch.api import diagnose, watch
 from nanguard.checks import check, check_finite, inspect, static_assert, summarize

@@ -16,12 +16,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from nanguard import _settings, _statistics, _switch
+from nanguard import _settings
+from nanguard._arrays import statistics
 from nanguard._diagnosis.blame import brief
 from nanguard._errors import NanguardError, NumericalInstabilityException, UsageError, nearest
-from nanguard._page import render
-from nanguard._pending import sync
-from nanguard._replay import load_bundle
+from nanguard._inline.pending import sync
+from nanguard._render import page
+from nanguard._tools import switch
+from nanguard._tools.bundles import load_bundle
 from nanguard._version import __version__
 from nanguard.report import ArraySummary
 
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == ["run"] and argv[1:] not in ([], ["-h"], ["--help"]):
             return _run(argv[1:])  # not through argparse: the rest are the program's own options
         arguments = vars(_parser().parse_args(argv))
-        _switch.disable()
+        switch.disable()
         return int(arguments.pop("command")(**arguments))
     except NumericalInstabilityException:
         traceback.print_exc()
@@ -82,7 +84,7 @@ def _run(words: list[str]) -> int:
     if not (as_module or os.path.exists(target)):
         raise UsageError(f"There is no script {target}. Give a path, or -m and a module.")
     sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(target))
-    _switch.enable()
+    switch.enable()
     if not as_module:
         runpy.run_path(target, run_name="__main__")
     elif _exists(target):
@@ -144,12 +146,12 @@ def _resolve(reference: str | None) -> Any:
 
 def _report(bundle: str, output: str | None) -> int:
     """Write a crash bundle's report as one HTML file."""
-    page = render.document(load_bundle(bundle).report)
+    html = page.document(load_bundle(bundle).report)
     path = Path(output or Path(bundle).with_suffix(".html"))
     if path.exists() and path.samefile(bundle):
         raise UsageError(f"{path} is the bundle itself. Give another --output.")
     try:
-        path.write_text(page, encoding="utf-8")
+        path.write_text(html, encoding="utf-8")
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Give another --output."
@@ -174,7 +176,7 @@ def _numpy_summaries(file: str) -> list[ArraySummary]:
     try:
         loaded = np.load(file, mmap_mode="r", allow_pickle=False)
         arrays = {Path(file).stem: loaded} if isinstance(loaded, np.ndarray) else loaded
-        summaries = [_statistics.summarize_leaf(name, np.asarray(arrays[name])) for name in arrays]
+        summaries = [statistics.summarize_leaf(name, np.asarray(arrays[name])) for name in arrays]
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise UsageError(f"Cannot read {file} as numpy arrays ({brief(error)}).") from error
     for summary in summaries:

@@ -7,26 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import (
-    _compat,
-    _events,
-    _in_program,
-    _paths,
-    _screen,
-    _settings,
-    _source,
-    _statistics,
-    _text,
-)
+from nanguard import _compat, _settings
+from nanguard._arrays import naming, screening, statistics
 from nanguard._errors import NumericalInstabilityException, StaticAssertionError, UsageError
-from nanguard._in_program import Check, Evidence
+from nanguard._events import emitting
+from nanguard._inline import staging
+from nanguard._inline.staging import Check, Evidence
+from nanguard._program import source_lines
+from nanguard._render import text
 from nanguard._reporting import new_report
 from nanguard.report import ArraySummary, Frame
 
 __all__ = ["check", "check_finite", "inspect", "static_assert", "summarize"]
 
 _T = TypeVar("_T")
-_STRICT = _screen.Rules()
+_STRICT = screening.Rules()
 
 
 def check_finite(x: _T, op_context: str = "") -> _T:
@@ -46,7 +41,7 @@ def check_finite(x: _T, op_context: str = "") -> _T:
     if _settings.checks_are_off():
         return x
     leaves = _STRICT.select(_contents(x))
-    report = functools.partial(_raise_not_finite, _source.caller(), str(op_context))
+    report = functools.partial(_raise_not_finite, source_lines.caller(), str(op_context))
     traced = [(path, leaf) for path, leaf in leaves if isinstance(leaf, jax.core.Tracer)]
     concrete = [(path, leaf) for path, leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
     if _compat.is_top_level():
@@ -57,7 +52,7 @@ def check_finite(x: _T, op_context: str = "") -> _T:
     if traced:
         paths, values = zip(*traced, strict=True)
         failed = ~jnp.isfinite(_STRICT.screen(traced))
-        _in_program.emit(Check(str(op_context), paths, report, _STRICT), failed, values)
+        staging.emit(Check(str(op_context), paths, report, _STRICT), failed, values)
     return x
 
 
@@ -74,7 +69,7 @@ def check(predicate: Any, message: str, /, **values: Any) -> None:
     """
     if _settings.checks_are_off():
         return
-    if getattr(_statistics.as_array(predicate), "dtype", None) != np.bool_:
+    if getattr(statistics.as_array(predicate), "dtype", None) != np.bool_:
         raise UsageError(
             f"check needs a boolean predicate, such as `x > 0`, and got {_describe(predicate)}."
         )
@@ -82,9 +77,9 @@ def check(predicate: Any, message: str, /, **values: Any) -> None:
     arrays = [(path, leaf) for path, leaf in leaves if _is_numeric(leaf)]
     fixed = [f"{path} = {leaf}" for path, leaf in leaves if not _is_numeric(leaf)]
     paths, operands = [path for path, _ in arrays], [leaf for _, leaf in arrays]
-    report = functools.partial(_raise_assertion, _source.caller(), str(message), fixed)
+    report = functools.partial(_raise_assertion, source_lines.caller(), str(message), fixed)
     assertion = Check(str(message), paths, report, None, describe=functools.partial(_show, fixed))
-    _in_program.emit(assertion, ~jnp.all(predicate), operands)
+    staging.emit(assertion, ~jnp.all(predicate), operands)
 
 
 def static_assert(condition: Any, message: str = "") -> None:
@@ -111,7 +106,7 @@ def summarize(x: Any) -> list[ArraySummary]:
     processes, all of them must make this call.
     """
     leaves = _contents(x)
-    return [_statistics.summarize_leaf(*leaf) for leaf in leaves if _is_array(leaf[1])]
+    return [statistics.summarize_leaf(*leaf) for leaf in leaves if _is_array(leaf[1])]
 
 
 def inspect(x: Any) -> str:
@@ -119,12 +114,12 @@ def inspect(x: Any) -> str:
     return "\n".join(map(str, summarize(x))) or "no arrays"
 
 
-def _contents(tree: Any, root: str = "x") -> _paths.NamedLeaves:
-    return _statistics.read_refs(_paths.named_leaves(root, tree))
+def _contents(tree: Any, root: str = "x") -> naming.NamedLeaves:
+    return statistics.read_refs(naming.named_leaves(root, tree))
 
 
 def _is_array(leaf: Any) -> bool:
-    return _statistics.as_array(leaf) is not None
+    return statistics.as_array(leaf) is not None
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -138,13 +133,13 @@ def _describe(value: Any) -> str:
 
 def _show(fixed: list[str], evidence: Evidence) -> str:
     pairs = zip(evidence.arrays, evidence.values, strict=True)
-    shown = [f"{summary.path} = {_statistics.excerpt(value)}" for summary, value in pairs]
+    shown = [f"{summary.path} = {statistics.excerpt(value)}" for summary, value in pairs]
     return "; ".join(shown + fixed) or "none were given"
 
 
 def _raise_not_finite(caller: Frame, context: str, evidence: Evidence) -> None:
     reason = (
-        f"check_finite at {_text.place(caller.file, caller.line)} sees only the value. Put "
+        f"check_finite at {text.place(caller.file, caller.line)} sees only the value. Put "
         "@nanguard.watch on the jitted function that computes it"
     )
     _raise(caller, context, evidence, reason=reason)
@@ -155,8 +150,8 @@ def _raise_assertion(caller: Frame, message: str, fixed: list[str], evidence: Ev
 
 
 def _raise(caller: Frame, context: str, evidence: Evidence, **fields: Any) -> None:
-    context = _in_program.join_context(context, evidence.note)
+    context = staging.join_context(context, evidence.note)
     report = new_report(function=caller.function, context=context, arrays=evidence.arrays, **fields)
-    _events.emit_report("nanguard.failure", report)
-    _events.flush()
+    emitting.emit_report("nanguard.failure", report)
+    emitting.flush()
     raise NumericalInstabilityException(report)

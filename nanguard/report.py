@@ -8,8 +8,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from nanguard import _json, _text
-from nanguard._page import render
+from nanguard._render import page, strict_json, text
 
 __all__ = ["ArraySummary", "Frame", "Origin", "Report", "Shard", "TrailStep", "WhatIf"]
 
@@ -51,7 +50,7 @@ class ArraySummary:
     bad_shards: tuple[Shard, ...] = ()
 
     def __str__(self) -> str:
-        return _text.format_summary(self)
+        return text.format_summary(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,7 +131,7 @@ class Report:
         """Return the report as strict JSON data, schema 1."""
         fields = dataclasses.asdict(self)
         del fields["_exhibits"]
-        return {"schema": _SCHEMA, **_json.strict(fields)}
+        return {"schema": _SCHEMA, **strict_json.strict(fields)}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Report:
@@ -140,11 +139,11 @@ class Report:
         return _read(cls, data)
 
     def __str__(self) -> str:
-        return _text.format_report(self)
+        return text.format_report(self)
 
     def _repr_html_(self) -> str | None:
         try:
-            return render.fragment(self)
+            return page.fragment(self)
         except ImportError:
             return None  # without the `html` extra, notebooks fall back on text
 

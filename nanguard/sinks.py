@@ -9,9 +9,9 @@ import textwrap
 import weakref
 from typing import Any
 
-from nanguard import _files
-from nanguard._delivery import Event
 from nanguard._errors import UsageError, import_extra
+from nanguard._events import files
+from nanguard._events.delivery import Event
 from nanguard.report import Report
 
 __all__ = ["JsonLines", "Prometheus", "TensorBoard", "Wandb"]
@@ -36,7 +36,7 @@ class JsonLines:
         self._path = os.path.abspath(os.path.expanduser(path))
 
     def __call__(self, event: Event) -> None:
-        _files.append_line(self._path, json.dumps(event))
+        files.append_line(self._path, json.dumps(event))
 
 
 class TensorBoard:
@@ -152,4 +152,4 @@ def _timestamp(event: Event) -> float:
 
 
 def _prefix(event: Event) -> str:
-    return f"nanguard/{_files.safe_name(event['function'])}"
+    return f"nanguard/{files.safe_name(event['function'])}"

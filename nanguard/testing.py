@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from nanguard import _events
+from nanguard._events import emitting
 
 __all__ = ["capture_events"]
 
@@ -20,8 +20,8 @@ def capture_events() -> Iterator[list[dict[str, Any]]]:
     """
     events: list[dict[str, Any]] = []
     listener = events.append
-    _events.listeners.append(listener)
+    emitting.listeners.append(listener)
     try:
         yield events
     finally:
-        _events.listeners.remove(listener)
+        emitting.listeners.remove(listener)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard
-from nanguard import _moments
+from nanguard._arrays import measuring
 from tests.helpers import sharded
 
 FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
@@ -18,7 +18,7 @@ FLOATS = ["float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "flo
 def kernel(request, monkeypatch):
     """Only an accelerator uses the device kernel by itself."""
     if request.param == "device":
-        monkeypatch.setattr(_moments, "_cheaper_on_host", lambda block: False)
+        monkeypatch.setattr(measuring, "_cheaper_on_host", lambda block: False)
 
 
 def summary(x):
@@ -95,10 +95,10 @@ def test_pinned_host_memory():
 def test_both_kernels_agree_with_numpy(values):
     block, exact = jnp.float32(values), np.float64(values)
     finite = exact[np.isfinite(exact)]
-    for moments in (_moments.of_block(block), _moments._of_device_block(block)):
+    for moments in (measuring.of_block(block), measuring._of_device_block(block)):
         assert (moments.nan, moments.finite) == (np.isnan(exact).sum(), finite.size)
         if finite.size:
-            mean = _moments.unscale(moments.mean, moments.exponent)
+            mean = measuring.unscale(moments.mean, moments.exponent)
             assert (moments.min, moments.max) == (finite.min(), finite.max())
             assert mean == pytest.approx(finite.mean(), abs=1e-6 * np.abs(finite).max())
 

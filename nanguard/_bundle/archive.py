@@ -14,8 +14,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nanguard import _compat, _files, _settings
+from nanguard import _compat, _settings
 from nanguard._errors import BundleError
+from nanguard._events import files
 
 FORMAT = 1
 MOST_BUNDLES = 20
@@ -39,7 +40,7 @@ def write(folder: str, name: str, manifest: Mapping[str, Any], blobs: Mapping[st
     if shutil.disk_usage(folder).free < sum(map(len, blobs.values())) + _SPARE_DISK:
         raise OSError(f"it would leave less than {_SPARE_DISK >> 20} MB free in {folder}")
     stamp = datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S")
-    stem = f"{_files.safe_name(name)}-{stamp}-p{_compat.process_index()}-{secrets.token_hex(4)}"
+    stem = f"{files.safe_name(name)}-{stamp}-p{_compat.process_index()}-{secrets.token_hex(4)}"
     path = Path(folder, f"{stem}.nanguard")
     descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=folder)  # for the owner only
     try:

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from nanguard import _compat
-from nanguard._statistics import is_key, raw
+from nanguard._arrays.statistics import is_key, raw
 
 Record = dict[str, Any]
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard import _compat
+from nanguard._arrays.statistics import is_key, raw
 from nanguard._errors import BundleError
-from nanguard._statistics import is_key, raw
 
 
 def serialize(step: Callable[..., Any], inputs: Sequence[Any]) -> tuple[bytes, int]:

@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanguard._arrays.screening import Rules
 from nanguard._diagnosis import hints, kernels, origin
 from nanguard._diagnosis.budget import Budget, OutOfTime
-from nanguard._diagnosis.replay import Birth, ReturnsConstant, Search
+from nanguard._diagnosis.search import Birth, ReturnsConstant, Search
 from nanguard._diagnosis.tagger import Sinks
 from nanguard._errors import CannotReplay
 from nanguard._program.ir import Op, Program, Var
 from nanguard._program.trace import Trace
-from nanguard._screen import Rules
 from nanguard.report import Origin, TrailStep
 
 

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat, _statistics
+from nanguard import _compat
+from nanguard._arrays import statistics
+from nanguard._arrays.statistics import is_inexact
 from nanguard._diagnosis import rules, tagger, tags
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
-from nanguard._statistics import is_inexact
 
 _SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
 
@@ -56,7 +57,7 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], l
 
 
 def is_finite(value: Any) -> bool:
-    if _statistics.is_in_host_memory(value):
+    if statistics.is_in_host_memory(value):
         return bool(np.isfinite(np.asarray(value)).all())
     return bool(np.asarray(_all_finite(value)))
 
@@ -76,7 +77,7 @@ def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]
 
 
 def _suits_numpy(array: Any) -> bool:
-    return array.size <= _SMALL and _statistics.is_in_host_memory(array)
+    return array.size <= _SMALL and statistics.is_in_host_memory(array)
 
 
 _least = jax.jit(tags.least)

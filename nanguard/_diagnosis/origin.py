@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _json, _source, _statistics, _text
+from nanguard._arrays import statistics
 from nanguard._diagnosis import rules
-from nanguard._diagnosis.replay import Birth, Path
+from nanguard._diagnosis.search import Birth, Path
+from nanguard._program import source_lines
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
+from nanguard._render import strict_json, text
 from nanguard.report import Frame, Origin, TrailStep
 
 _TRAIL_LENGTH = 5
@@ -21,7 +23,7 @@ _TRAIL_LENGTH = 5
 
 def describe(birth: Birth, input_path: str | None) -> Origin:
     kind, value = kind_of(birth), str(element(birth.result, birth.index))
-    result = _statistics.summarize_leaf(input_path or "result", birth.result)
+    result = statistics.summarize_leaf(input_path or "result", birth.result)
     op = birth.path[-1]
     if not isinstance(op, Op):
         return Origin(kind=kind, input=input_path, index=birth.index, result=result, value=value)
@@ -34,15 +36,15 @@ def describe(birth: Birth, input_path: str | None) -> Origin:
         phase="backward" if op.backward else "forward",
         file=frame.file if frame else None,
         line=frame.line if frame else None,
-        source=_source.source_line(frame) if frame else None,
+        source=source_lines.source_line(frame) if frame else None,
         stack=op.site.stack,
         scope=op.site.scope,
         iterations=iterations,
         index=birth.index,
         grid_index=grid_index,
-        operands=tuple(_statistics.summarize_leaf(*operand) for operand in operands),
+        operands=tuple(statistics.summarize_leaf(*operand) for operand in operands),
         result=result,
-        values=tuple(_json.strict(operand_values(birth))),
+        values=tuple(strict_json.strict(operand_values(birth))),
         value=value,
     )
 
@@ -55,7 +57,7 @@ def describe_focus(focus: Path) -> str:
     frame = ops[-1].site.user_frame or Frame()
     iterations = _loop_positions(focus)[0]
     where = f", loop iteration {' > '.join(map(str, iterations))}" if iterations else ""
-    return f"; it had got as far as {ops[-1].name} at {_text.place(frame.file, frame.line)}{where}"
+    return f"; it had got as far as {ops[-1].name} at {text.place(frame.file, frame.line)}{where}"
 
 
 def operand_values(birth: Birth) -> list[Any]:
@@ -74,7 +76,7 @@ def operand_values(birth: Birth) -> list[Any]:
 
 def element(array: Any, index: tuple[int, ...]) -> Any:
     """Read one element as a Python number, without gathering the array."""
-    if not _statistics.is_in_host_memory(array):
+    if not statistics.is_in_host_memory(array):
         array, index = _pick(array, np.uint32(np.ravel_multi_index(index, array.shape))), ()
     value = np.asarray(array)[index]
     return float(value) if jnp.issubdtype(value.dtype, jnp.floating) else value.item()
@@ -95,7 +97,7 @@ def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None
         if step.grid is None:
             iterations.append(step.position(count))
         elif all(isinstance(size, int) for size in step.grid):
-            grid_index = _statistics.unravel(count % math.prod(step.grid), step.grid)
+            grid_index = statistics.unravel(count % math.prod(step.grid), step.grid)
     return tuple(iterations), grid_index
 
 

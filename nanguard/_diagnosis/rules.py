@@ -15,11 +15,11 @@ import numpy as np
 from jax import lax
 
 from nanguard import _compat
+from nanguard._arrays.statistics import is_inexact
 from nanguard._diagnosis import tags
 from nanguard._diagnosis.tags import CLEAN
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
-from nanguard._statistics import is_inexact
 
 Rule = Callable[[Op, list[Tagged], list[Any]], Sequence[Any]]
 

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard._arrays.statistics import is_inexact
 from nanguard._diagnosis import rules, tags
 from nanguard._program.interpreter import Interpreter, Tagged
 from nanguard._program.ir import Const, Op, Var
-from nanguard._statistics import is_inexact
 
 # The values whose badness is to be explained; True where only NaN counts.
 Sinks = Mapping[Var, bool]

@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard
 
-from nanguard import _paths, _text
+from nanguard._arrays import naming
+from nanguard._arrays.screening import Rules
+from nanguard._arrays.statistics import is_inexact
 from nanguard._errors import UsageError, nearest
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
-from nanguard._screen import Rules
-from nanguard._statistics import is_inexact
+from nanguard._render import text
 from nanguard.report import Frame
 
 _SELECTOR = re.compile(r"inputs|ops|op:.+|scope:.+")
@@ -63,7 +64,7 @@ def find(
 
 def _result_name(op: Op) -> str:
     frame = op.site.user_frame or Frame()
-    where = _text.place(frame.file, frame.line)
+    where = text.place(frame.file, frame.line)
     return f"{op.name} {'in the backward pass of' if op.backward else 'at'} {where}"
 
 
@@ -76,7 +77,7 @@ def _select(program: Program, selector: str) -> list[Var]:
         return list(_leaving(program, _user_call))
     if kind == "op":
         existing = sorted({op.name for op in ops if any(is_inexact(v.aval) for v in op.outputs)})
-        names = {name for name in existing if _paths.matches(name, [pattern])}
+        names = {name for name in existing if naming.matches(name, [pattern])}
         selected = [var for op in ops if op.name in names for var in op.outputs]
     else:
         existing = sorted({op.site.scope for op in ops} - {""})
@@ -112,7 +113,7 @@ def _matching_scope(scope: str, glob: str) -> Hashable:
     """The outermost scope on the path that the glob matches, by its name or with its parents'."""
     names = scope.split("/") if scope else []
     for end in range(1, len(names) + 1):
-        if any(_paths.matches("/".join(names[start:end]), [glob]) for start in range(end)):
+        if any(naming.matches("/".join(names[start:end]), [glob]) for start in range(end)):
             return tuple(names[:end])
     return None
 

@@ -23,7 +23,7 @@ from nanguard._program.ir import (
     is_check,
     is_fatal_check,
 )
-from nanguard._source import Site
+from nanguard._program.source_lines import Site
 
 # The parameter in which each call-like primitive keeps the jaxpr that it runs.
 _CALLEES = {

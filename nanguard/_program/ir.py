@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from nanguard import _compat
-from nanguard._source import Site
+from nanguard._program.source_lines import Site
 
 
 @dataclasses.dataclass(eq=False)

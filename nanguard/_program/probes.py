@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat, _screen
+from nanguard import _compat
+from nanguard._arrays import screening
+from nanguard._arrays.statistics import is_inexact
 from nanguard._program.boundaries import Boundary
 from nanguard._program.interpreter import Interpreter, Tagged
 from nanguard._program.ir import Const, Op, Program, Var
-from nanguard._statistics import is_inexact
 
 NONE_FAILED = np.int32(2**31 - 1)
 
@@ -25,7 +26,7 @@ def run(
     boundaries: Sequence[Boundary],
     inputs: Sequence[Any],
     input_paths: Sequence[str],
-    rules: _screen.Rules,
+    rules: screening.Rules,
     capture: Boundary | None = None,
 ) -> tuple[list[Any], Any, list[Any]]:
     """Return the outputs, the first failed boundary's position, and `capture`'s values then."""
@@ -46,7 +47,7 @@ class _Prober(Interpreter):
         self,
         program: Program,
         boundaries: Sequence[Boundary],
-        rules: _screen.Rules,
+        rules: screening.Rules,
         capture: Boundary | None,
     ) -> None:
         self.rules = rules
@@ -87,7 +88,7 @@ class _Prober(Interpreter):
         if var not in self.positions:
             return x
         if x.tag is None:
-            failed = ~jnp.isfinite(_screen.screen([x.value], [self.rules.allow_inf is True]))
+            failed = ~jnp.isfinite(screening.screen([x.value], [self.rules.allow_inf is True]))
         else:
             severity = 2 * jnp.isnan(x.value).astype(jnp.int32) + jnp.isinf(x.value)
             worst, written = severity.max(initial=0), jnp.any(x.tag)

@@ -10,12 +10,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 import jax
 
-from nanguard import _compat, _events, _settings
+from nanguard import _compat, _options, _settings
 from nanguard._errors import Inputs, NumericalInstabilityException, UsageError
-from nanguard._watch import frameworks, interpret, traced
-from nanguard._watch import options as _options
+from nanguard._events import emitting
+from nanguard._frameworks import adapters
+from nanguard._options import Given, Options
+from nanguard._runners import traced
+from nanguard._watch import guilty_line
 from nanguard._watch.guard import Guard
-from nanguard._watch.options import Given, Options
 from nanguard._watch.policy import Policy
 from nanguard.report import Report
 
@@ -85,21 +87,21 @@ class Watched(Wrapper, Generic[_P, _R]):
                 return self._eager_guard(args, kwargs)
         except NumericalInstabilityException as error:
             if self._interprets:
-                _shielded(interpret.point_at_guilty_line)(error, self.__nanguard_bare__)
+                _shielded(guilty_line.point_at_guilty_line)(error, self.__nanguard_bare__)
             raise error from None
 
 
 def _entry(fn: Any, policy: Policy) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
     if _compat.is_jitted(fn):
         return Guard(fn, policy, fn, _compat.jit_settings(fn).function).__call__
-    if (inner := frameworks.inner_jit(fn)) is None:
+    if (inner := adapters.inner_jit(fn)) is None:
         return _shielded(Guard(fn, policy))
 
     def guard_for(function: Any) -> Callable[..., Any]:
         guard = Guard(fn, policy, inner, function)
         return lambda *args, **kwargs: guard(args, kwargs, _outer_arguments.get())
 
-    wrapper = frameworks.with_inner_jit(fn, guard_for)
+    wrapper = adapters.with_inner_jit(fn, guard_for)
 
     def through_framework(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = _outer_arguments.set((args, kwargs))
@@ -201,7 +203,7 @@ def diagnose_with(
     )
     fn = bare(fn)
     try:
-        with _events.muted():
+        with emitting.muted():
             Watched(_compat.without_donation(fn) if _compat.is_jitted(fn) else fn, quiet)(
                 *args, **kwargs
             )

@@ -9,14 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nanguard import _events, _paths, _pending, _statistics
+from nanguard._arrays import naming, state, statistics
 from nanguard._diagnosis.blame import brief, undisturbed
+from nanguard._diagnosis.investigate import Investigation
 from nanguard._errors import Inputs, NanguardError, NumericalInstabilityException, UsageError
-from nanguard._watch import history, state
-from nanguard._watch.call import Call
-from nanguard._watch.fused import FusedRunner
-from nanguard._watch.investigate import Investigation
-from nanguard._watch.plain import PlainRunner
+from nanguard._events import emitting
+from nanguard._inline import pending
+from nanguard._runners.call import Call
+from nanguard._runners.fused import FusedRunner
+from nanguard._runners.plain import PlainRunner
+from nanguard._watch import history
 from nanguard._watch.policy import Policy
 from nanguard.report import ArraySummary
 
@@ -65,7 +67,7 @@ class Guard:
             if not self.options.lag:
                 return self._settle(call)
             self.unread.append(call)
-            _pending.drain_later(self)
+            pending.drain_later(self)
             if len(self.unread) > self.options.lag:
                 self._settle(self.unread.popleft())
             return call.result
@@ -74,7 +76,7 @@ class Guard:
             self.unread.clear()  # those calls started from the bad state
             raise
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            _pending.raise_if_ours(error)
+            pending.raise_if_ours(error)
             raise
 
     def _may_be_our_fault(self, error: Exception) -> bool:
@@ -105,8 +107,8 @@ class Guard:
         healthy = call.is_healthy()
         if self.recorder is not None:
             self.recorder.add(self._number(call), *call.sizes())
-        if _pending.failures:
-            _pending.raise_unnoticed()
+        if pending.failures:
+            pending.raise_unnoticed()
         if not healthy:
             with undisturbed():
                 arrays = self._confirm(call)
@@ -126,7 +128,7 @@ class Guard:
             return ()
         if self.options.from_switch:
             arrays = self._tolerate_given_inf(call, arrays)
-        unseen = any(_statistics.is_deleted(leaf) for _, leaf in outputs) or call.was_rerun
+        unseen = any(statistics.is_deleted(leaf) for _, leaf in outputs) or call.was_rerun
         return arrays if arrays or unseen or call.boundary_failure() else None
 
     def _fail(self, call: Call, arrays: tuple[ArraySummary, ...]) -> Any:
@@ -169,7 +171,7 @@ class Guard:
             )
         return tuple(array for array in arrays if array.path not in legal)
 
-    def _on_trace(self, inputs: _paths.NamedLeaves, outputs: _paths.NamedLeaves) -> None:
+    def _on_trace(self, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves) -> None:
         """Refuse options that do not fit this signature, before it has run."""
         if self.options.on_error == "skip":
             try:
@@ -220,4 +222,4 @@ class Guard:
 
     def _emit(self, event: str, message: str, step: int | None, **fields: Any) -> None:
         name, logger = str(self.options.name), self.options.logger
-        _events.emit(event, message, function=name, step=step, logger=logger, **fields)
+        emitting.emit(event, message, function=name, step=step, logger=logger, **fields)

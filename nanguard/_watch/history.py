@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard import _events, _json
-from nanguard._watch.options import Options
+from nanguard._events import emitting
+from nanguard._options import Options
+from nanguard._render import strict_json
 
 _POINTS = 5  # growth is steady if each of the gaps between so many evenly spaced steps shows it
 _LEAST_GROWTH_PER_GAP = math.log(1.25)
@@ -89,7 +90,7 @@ class Recorder:
             onset = _onset(peaks)
             since = None if onset is None else steps[onset]
             series = {"steps": steps, "absmax": peaks, "rms": rms, "growing_since": since}
-            found.append((len(rows) if onset is None else onset, path, _json.strict(series)))
+            found.append((len(rows) if onset is None else onset, path, strict_json.strict(series)))
         return {path: series for _, path, series in sorted(found, key=lambda item: item[0])}
 
     def _start(self, leaves: Sequence[tuple[str, Any]]) -> None:
@@ -106,7 +107,7 @@ class Recorder:
         assert self._leaves is not None
         (path, dtype), peak = self._leaves[i], self._rows[-1][1][i, 0]
         self._warned = True
-        _events.emit(
+        emitting.emit(
             "nanguard.warning",
             f"{path} of {self._options.name} has grown to {peak:.3g}. At this rate it overflows "
             f"{dtype} in {math.ceil(left)} steps.",

@@ -7,14 +7,15 @@ import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from nanguard import _events, _statistics
+from nanguard._arrays import statistics
+from nanguard._bundle import writer
 from nanguard._diagnosis import kernels
+from nanguard._diagnosis.investigate import Investigation
 from nanguard._errors import Inputs, NumericalInstabilityException
+from nanguard._events import emitting
+from nanguard._options import Options
 from nanguard._reporting import new_report
-from nanguard._watch import evidence
-from nanguard._watch.call import Call
-from nanguard._watch.investigate import Investigation
-from nanguard._watch.options import Options
+from nanguard._runners.call import Call
 from nanguard._watch.repeats import Repeats
 from nanguard.report import ArraySummary, Report
 
@@ -56,9 +57,9 @@ class Policy:
             self.last_report = report
             birth = investigation.finding.birth
             operands = birth.operands if birth else []
-            bundle = evidence.save(fn, call, options, report, operands)
+            bundle = writer.save(fn, call, options, report, operands)
             event = "nanguard.skipped" if skips else "nanguard.failure"
-            _events.emit_report(event, report, options.logger, bundle=bundle)
+            emitting.emit_report(event, report, options.logger, bundle=bundle)
             if stops:
                 notes = [why_not_skipped, bundle and f"Crash bundle: {bundle}"]
                 raise self._exception(call, report, operands, notes)
@@ -67,7 +68,7 @@ class Policy:
             try:
                 options.on_error(report)
             except BaseException:
-                _events.flush()
+                emitting.flush()
                 raise
 
     def _why_not_skipped(self, call: Call) -> str | None:
@@ -80,7 +81,7 @@ class Policy:
     def _exception(
         self, call: Call, report: Report, operands: list[Any], notes: list[str | None]
     ) -> NumericalInstabilityException:
-        _events.flush()
+        emitting.flush()
         error = NumericalInstabilityException(report, call.arguments_or_none())
         for note in filter(None, notes):
             error.add_note(note)
@@ -94,7 +95,7 @@ def _symptoms(call: Call, arrays: tuple[ArraySummary, ...]) -> Hashable:
     bad_inputs = None
     with contextlib.suppress(Exception):  # they only sharpen the picture
         inputs = call.rules.select(call.surviving_inputs())
-        alive = [(path, leaf) for path, leaf in inputs if not _statistics.is_deleted(leaf)]
+        alive = [(path, leaf) for path, leaf in inputs if not statistics.is_deleted(leaf)]
         bad_inputs = tuple(path for path, leaf in alive if not kernels.is_finite(leaf))
     return tuple((a.path, bool(a.nan)) for a in arrays), bad_inputs, call.boundary_failure()
 

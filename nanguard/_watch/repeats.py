@@ -4,8 +4,10 @@ import dataclasses
 import time
 from collections.abc import Hashable
 
-from nanguard import _events, _pending, _text
-from nanguard._watch.options import Options
+from nanguard._events import emitting
+from nanguard._inline import pending
+from nanguard._options import Options
+from nanguard._render import text
 from nanguard.report import Report
 
 _MOST_DIAGNOSES = 8
@@ -38,7 +40,7 @@ class Repeats:
         return self._faults.setdefault(None, Fault(Report(), reason, total=0))
 
     def add(self, symptoms: Hashable, report: Report) -> None:
-        earlier = _text.one_line(report)
+        earlier = text.one_line(report)
         reason = f"it has the symptoms of an earlier failure, so was not replayed ({earlier})"
         self._faults[symptoms] = Fault(report, reason)
 
@@ -52,7 +54,7 @@ class Repeats:
         if is_milestone or time.monotonic() - fault.logged_at > _LONGEST_SILENCE:
             self._log(fault)
         else:
-            _pending.drain_later(self)
+            pending.drain_later(self)
 
     def drain(self) -> None:
         for fault in self._faults.values():
@@ -62,7 +64,7 @@ class Repeats:
     def _log(self, fault: Fault) -> None:
         name = str(self._options.name)
         outcome = "skipped" if fault.skipped else "bad"
-        _events.emit(
+        emitting.emit(
             "nanguard.repeated",
             f"{fault.unlogged} more {outcome} steps in {name}, {fault.total} in all: "
             + fault.reason,

@@ -48,7 +48,7 @@ def assert_readme_runs(python):
 def test_the_readme_runs_from_a_wheel(from_wheel):
     assert_readme_runs(from_wheel)
     files = from_wheel("-c", "import importlib.metadata as m; print(*m.files('nanguard'))").stdout
-    assert {"nanguard/py.typed", "nanguard/_page/templates/report.css"} <= set(files.split())
+    assert {"nanguard/py.typed", "nanguard/_render/templates/report.css"} <= set(files.split())
 
 
 def test_the_readme_runs_from_a_git_url(tmp_path):

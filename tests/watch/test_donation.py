@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import nanguard
-from nanguard._watch import tape
+from nanguard._runners import tape
 from tests import training
 from tests.helpers import assert_blames_culprit, assert_same_bits, failure, run, script, sharded
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nanguard
-from nanguard._watch import investigate
+from nanguard._diagnosis import investigate
 from tests import training
 from tests.helpers import (
     BAD,

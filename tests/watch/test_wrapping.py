@@ -147,7 +147,7 @@ def test_the_users_exceptions_pass_through(wrap, error):
 
 
 def test_if_the_screen_cannot_be_fused_the_step_still_runs_guarded(monkeypatch, events):
-    monkeypatch.setattr("nanguard._watch.fused.Plan", None)
+    monkeypatch.setattr("nanguard._runners.fused.Plan", None)
     step = nanguard.watch(jax.jit(logarithm))
     assert_same_bits(step(GOOD), jax.jit(logarithm)(GOOD))
     assert_blames_culprit(failure(step, BAD).report)

@@ -1,0 +1,1 @@
+"""Pytree leaves: their names, their statistics, and the screen over them."""

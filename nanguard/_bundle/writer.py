@@ -1,0 +1,138 @@
+"""Puts a failed call into a crash bundle."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from nanguard import _settings
+from nanguard._arrays import naming, statistics
+from nanguard._bundle import archive, arrays, exported, trees
+from nanguard._diagnosis.blame import brief, undisturbed
+from nanguard._errors import Inputs
+from nanguard._frameworks import adapters
+from nanguard._options import Options
+from nanguard._program import boundaries, listing, probes
+from nanguard._runners.call import Call
+from nanguard.report import Report
+
+_LONGEST_JAXPR = 16 << 20
+
+_logger = logging.getLogger("nanguard")
+
+
+def save(
+    fn: Any, call: Call, options: Options, report: Report, operands: Sequence[Any]
+) -> str | None:
+    """Return the bundle's path, or None. Whatever goes wrong here costs only the bundle."""
+    if options.bundle_dir is None:
+        return None
+    try:
+        with undisturbed():
+            manifest, blobs = _Contents(call, options).collect(fn, report, operands)
+        return archive.write(options.bundle_dir, report.function, manifest, blobs)
+    except (Exception, KeyboardInterrupt) as error:
+        _logger.warning("nanguard wrote no bundle to %s: %s", options.bundle_dir, brief(error))
+        return None
+
+
+class _TooLarge(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class _Contents:
+    call: Call
+    options: Options
+    leaves: list[Any] = dataclasses.field(default_factory=list)
+    positions: dict[int, int] = dataclasses.field(default_factory=dict)
+    blobs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def collect(
+        self, fn: Any, report: Report, operands: Sequence[Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Each part that cannot be had is left out, with the reason."""
+        manifest: dict[str, Any] = {
+            "report": report.to_dict(),
+            "exhibits": dict(report._exhibits),
+            "x64": bool(jax.config.jax_enable_x64),  # type: ignore[attr-defined]
+            "ignore": self.options.ignore,
+            "allow_inf": self.options.allow_inf,
+            "at": self.options.at,
+            "missing": {},
+        }
+        parts = {
+            "inputs": lambda: self.add_named(self.call.inputs()),
+            "arguments": lambda: self.add_arguments(fn, self.call.arguments()),
+            "operands": lambda: self.add_named(
+                (f"operand[{i}]", x) for i, x in enumerate(operands)
+            ),
+            "jaxpr": self.add_jaxpr,
+            "program": self.add_program,
+        }
+        for part, add in parts.items():
+            kept = len(self.leaves)
+            try:
+                manifest[part] = add()
+            except Exception as error:
+                manifest["missing"][part] = brief(error).removeprefix("_TooLarge: ")
+                del self.leaves[kept:]
+                self.positions = {id(leaf): i for i, leaf in enumerate(self.leaves)}
+        manifest["arrays"] = []
+        for position, leaf in enumerate(self.leaves):
+            record, self.blobs[f"arrays/{position}"] = arrays.encode(leaf)
+            manifest["arrays"].append(record)
+        return manifest, self.blobs
+
+    def add_array(self, leaf: Any) -> int:
+        if id(leaf) not in self.positions:
+            self.positions[id(leaf)] = len(self.leaves)
+            self.leaves.append(leaf)
+        return self.positions[id(leaf)]
+
+    def add_named(self, leaves: Any) -> list[tuple[str, int]]:
+        named = [(path, self.add_array(leaf)) for path, leaf in leaves]
+        self.require_room(0)
+        return named
+
+    def add_arguments(self, fn: Any, arguments: Inputs | None) -> dict[str, Any]:
+        if arguments is None:
+            raise LookupError("the global switch sees only a framework's own arguments")
+        tree = trees.Writer(self.add_array, adapters.globals_of(fn)).node(arguments)
+        leaves = statistics.read_refs(naming.argument_leaves(fn, *arguments))
+        numbers = [leaf for leaf in leaves if id(leaf[1]) in self.positions]
+        return {"tree": tree, "leaves": self.add_named(numbers)}
+
+    def add_jaxpr(self) -> str:
+        trace = self.call.trace()
+        text = listing.jaxpr_text(trace.jaxpr, trace.argument_paths)
+        self.blobs["jaxpr.txt"] = text.encode()[:_LONGEST_JAXPR]
+        return "jaxpr.txt"
+
+    def add_program(self) -> dict[str, Any]:
+        trace, rules = self.call.trace(), self.options.rules
+        program = trace.for_replay
+        found = boundaries.find(program, self.options.at, trace.input_paths, rules)
+        outputs = zip(trace.output_paths, program.outputs, strict=True)
+        checked = {i: path for i, (path, x) in enumerate(outputs) if rules.checks(path, x.aval)}
+
+        def step(*inputs: Any) -> tuple[list[Any], Any]:
+            if found or trace.jaxpr.effects:
+                results, first, _ = probes.run(program, found, inputs, trace.input_paths, rules)
+            else:  # exactly the user's program, for a fault that only the compiler makes
+                jaxpr, first = trace.pure_jaxpr, probes.NONE_FAILED
+                results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *inputs)
+            return [results[i] for i in checked], first != probes.NONE_FAILED
+
+        artifact, devices = exported.serialize(step, [leaf for _, leaf in self.call.inputs()])
+        self.require_room(len(artifact))
+        self.blobs["step.jaxexport"] = artifact
+        return {"blob": "step.jaxexport", "devices": devices, "outputs": list(checked.values())}
+
+    def require_room(self, extra: int) -> None:
+        size = sum(map(arrays.size_in_bytes, self.leaves)) + extra
+        if size > archive.size_limit():
+            limit = _settings.BUNDLE_LIMIT_MB
+            raise _TooLarge(f"{size >> 20} MB would pass {limit.name}={limit.read()}")

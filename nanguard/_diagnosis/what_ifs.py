@@ -1,0 +1,145 @@
+"""Tries the obvious fixes on the failing call. Only those that really ran are reported."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nanguard import _compat
+from nanguard._arrays import naming, screening, state
+from nanguard._diagnosis import origin
+from nanguard._diagnosis.blame import Finding
+from nanguard._diagnosis.budget import Budget
+from nanguard._diagnosis.search import Birth
+from nanguard._program.interpreter import Interpreter, Progress, Tagged
+from nanguard._program.ir import Loop, Op
+from nanguard._runners import plain
+from nanguard._runners.call import Call
+from nanguard.report import WhatIf
+
+_ROWS_NAMED = 8
+
+
+def run(fn: Any, call: Call, finding: Finding, budget: Budget) -> list[WhatIf]:
+    if finding.birth is None or finding.inf_was_given or jax.process_count() > 1:
+        return []
+    tried = []
+    attempts: list[Callable[[Any, Call, Birth], WhatIf | None]] = [_without_rows, _in_float32]
+    with contextlib.suppress(KeyboardInterrupt):
+        for attempt in attempts:
+            with contextlib.suppress(Exception):  # one that cannot run has nothing to report
+                budget.check()
+                tried.append(attempt(fn, call, finding.birth))
+    return [what_if for what_if in tried if what_if is not None]
+
+
+def _without_rows(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
+    """Put a good row in the bad rows' place: with the shapes unchanged, nothing is compiled."""
+    result = birth.result
+    size = result.shape[0] if result.ndim else 0
+    batch = _batch_leaves(call, size)
+    if not batch:
+        return None
+    bad = jnp.isnan(result) if origin.kind_of(birth) == "nan" else jnp.isinf(result)
+    is_bad = np.asarray(bad.any(axis=tuple(range(1, result.ndim))))
+    if is_bad.all():
+        return None
+    sources = np.where(is_bad, is_bad.argmin(), np.arange(size))
+    mended = {path: _like(leaf, np.asarray(leaf)[sources]) for path, leaf in batch}
+    rows = _listed(np.flatnonzero(is_bad).tolist())
+    change = f"without batch {rows} (row {is_bad.argmin()} stood in)"
+    return WhatIf(change=change, finite=call.is_finite_with(mended))
+
+
+def _batch_leaves(call: Call, size: int) -> naming.NamedLeaves:
+    """The leaves of each argument that has `size` rows throughout, and is not the step's state."""
+    trace = call.trace()
+    inputs = [(path, leaf) for path, leaf in call.inputs() if hasattr(leaf, "shape")]
+    outputs = zip(trace.output_paths, trace.pure_jaxpr.out_avals, strict=True)
+    returned = set(state.structures(leaf for leaf in outputs if leaf[0] is not None).values())
+    arguments: dict[str, naming.NamedLeaves] = {}
+    for path, leaf in inputs:
+        arguments.setdefault(state.prefixes(path)[0], []).append((path, leaf))
+    fitting = [
+        (name, leaves)
+        for name, leaves in arguments.items()
+        if all(leaf.shape[:1] == (size,) for _, leaf in leaves)
+    ]
+    data = [leaves for name, leaves in fitting if state.structures(leaves)[name] not in returned]
+    if not data and len(fitting) == 1:  # the step only maps its batch to something of its shape
+        data = [fitting[0][1]]
+    return [leaf for leaves in data for leaf in leaves]
+
+
+def _like(leaf: Any, values: np.ndarray) -> Any:
+    return jax.device_put(values, leaf.sharding) if getattr(leaf, "committed", False) else values
+
+
+def _listed(rows: list[int]) -> str:
+    words = [str(row) for row in rows[:_ROWS_NAMED]]
+    if len(rows) > _ROWS_NAMED:
+        words.append(f"{len(rows) - _ROWS_NAMED} more")
+    return f"rows {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"row {words[0]}"
+
+
+def _in_float32(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
+    uses_narrow = any(
+        _is_narrow(v.aval) for op in call.trace().for_replay.walk() for v in op.outputs
+    )
+    if not uses_narrow or not isinstance(birth.path[-1], Op):
+        return None
+    if (arguments := call.arguments()) is None:
+        return None
+    # Tracing again matters: a constant such as 1e-8 is already 0 in a float16 jaxpr.
+    wide = {path: _widened(leaf) for path, leaf in call.inputs() if _is_narrow(leaf)}
+    trace, inputs = plain.trace_plain(fn, *naming.with_argument_leaves(fn, *arguments, wide))
+
+    def screen(inputs: list[Any]) -> Any:
+        outputs = _Float32().run(trace.for_replay, [Tagged(x) for x in inputs])
+        return call.rules.screen(zip(trace.output_paths, [x.value for x in outputs], strict=True))
+
+    finite = math.isfinite(screening.read(_compat.plain_jit(screen)(inputs)))
+    return WhatIf(change="when this step runs in float32", finite=finite)
+
+
+def _is_narrow(x: Any) -> bool:
+    dtype = getattr(x, "dtype", x)
+    return (
+        isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    )
+
+
+def _widened(x: Any) -> Any:
+    return lax.convert_element_type(x, jnp.float32) if _is_narrow(x) else x
+
+
+class _Float32(Interpreter):
+    """Computes in float32 wherever the program asks for a narrower float."""
+
+    def constant(self, const: Any) -> Tagged:
+        return Tagged(_widened(const.value) if _is_narrow(const.aval) else const.value)
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        operands = [x.value for x in inputs]
+        if op.is_fatal_check:
+            return []
+        if op.name == "scatter-add":  # its parameters hold an addition in the narrow type
+            numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+            return [Tagged(lax.scatter_add(*operands[:3], numbers, mode=mode))]  # type: ignore[call-arg]
+        if op.name == "bitcast_convert_type":
+            results = op.apply([operands[0].astype(op.inputs[0].aval.dtype)])
+        elif op.substitute is not None and op.name == "mul":
+            results = [jnp.multiply(*operands)]
+        elif wider := {k: np.dtype("float32") for k, v in op.params.items() if _is_narrow(v)}:
+            results = _compat.bind(op.eqn, operands, **wider)
+        else:
+            results = op.apply(operands)
+        return [Tagged(_widened(result)) for result in results]
+
+    def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
+        return jax.tree.map(_widened, super().start(op, inputs))

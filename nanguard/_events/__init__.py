@@ -1,0 +1,1 @@
+"""Structured events, and their way to logs and sinks."""

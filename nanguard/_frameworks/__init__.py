@@ -1,0 +1,1 @@
+"""What nanguard knows of the jits of other libraries: one adapter for each."""

@@ -1,0 +1,1 @@
+"""Checks inside a compiled program, their host end, and the failures that wait there."""

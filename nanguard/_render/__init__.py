@@ -1,0 +1,1 @@
+"""A report as text, as strict JSON, and as an HTML page."""

@@ -1,0 +1,227 @@
+"""Runs a program and measures each operation, keeping only the values that are still needed."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard import _compat
+from nanguard._arrays import statistics
+from nanguard._arrays.statistics import is_inexact
+from nanguard._diagnosis import kernels, rules, tagger, tags
+from nanguard._diagnosis.tagger import Tagger
+from nanguard._program.interpreter import Tagged
+from nanguard._program.ir import Const, Op, Program, Var
+
+# An operation in a loop meets its own earlier births, so there every label is aged at once.
+_NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)
+
+# With operands that are finite and not zero, these give zero only by underflow.
+_NEVER_ZERO = {"mul", "div", "exp", "exp2", "pow", "integer_pow", "square", "logistic", "erfc"}
+_NEVER_ZERO |= {"convert_element_type"}
+_CONTRACTIONS = ("dot_general", "conv_general_dilated")
+_MASK_BELOW = -1e9
+_NEAR_MASK = 0.01
+_CHUNK = 1 << 18
+
+
+class Reading(NamedTuple):
+    """Floats, as a long loop's counts outgrow int32."""
+
+    elements: Any = np.float32(0)
+    nan: Any = np.float32(0)
+    inf: Any = np.float32(0)
+    underflows: Any = np.float32(0)
+    absmax: Any = np.float64(0)
+
+    def plus(self, other: "Reading", xp: Any = np) -> "Reading":
+        sums = [a + b for a, b in zip(self[:-1], other[:-1], strict=True)]
+        return Reading(*sums)._replace(absmax=xp.maximum(self[-1], other[-1]))
+
+
+def run(
+    program: Program, inputs: Sequence[Any], on_output: Callable[[int, Any], None]
+) -> dict[Op, Reading]:
+    """Each output goes to `on_output`, with its position, and is not kept."""
+    meter = _EagerMeter(program, on_output)
+    tagged = [
+        Tagged(x, tags.of_source(x, _OLD) if is_inexact(x) and not kernels.is_finite(x) else None)
+        for x in inputs
+    ]
+    meter.run(Program(program.inputs, program.ops, []), tagged)
+    for position, atom in enumerate(program.outputs):
+        if isinstance(atom, Const):
+            on_output(position, atom.value)
+    return meter.readings
+
+
+def _finite_masks(program: Program) -> tuple[float, ...]:
+    """The huge negative constants, such as `finfo.min`, that code writes in place of -inf."""
+    atoms = (atom for op in program.walk() for atom in op.inputs)
+    scalars = [a for a in atoms if isinstance(a, Const) and _is_real(a.aval) and not a.aval.shape]
+    return tuple(
+        {
+            float(const.value)
+            for const in scalars
+            if -np.inf < float(const.value) <= _MASK_BELOW
+            or float(const.value) == float(jnp.finfo(jnp.float16).min)
+        }
+    )
+
+
+def _is_real(x: Any) -> bool:
+    return is_inexact(x) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _is_measured(op: Op) -> bool:
+    return not op.programs and tagger.can_give_birth(op)
+
+
+class _EagerMeter(Tagger):
+    """Op by op, so that no fusion hides an overflow. Control flow runs compiled."""
+
+    def __init__(self, program: Program, on_output: Callable[[int, Any], None]) -> None:
+        super().__init__({})
+        self.masks = _finite_masks(program)
+        self.outputs = {atom: position for position, atom in enumerate(program.outputs)}
+        self.on_output = on_output
+        self.readings: dict[Op, Reading] = {}
+
+    def observe(self, var: Var, x: Tagged) -> Tagged:
+        if var in self.outputs:
+            self.on_output(self.outputs[var], x.value)
+        return x
+
+    def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        if not op.programs:
+            return self.primitive(op, inputs)
+        inner = [x for program in op.programs for x in program.walk() if _is_measured(x)]
+
+        def compiled(inputs: list[Tagged]) -> tuple[list[Tagged], list[Reading]]:
+            meter = _StagedMeter(inner, self.masks)
+            return meter.step(op, inputs), meter.state
+
+        results, readings = _compat.plain_jit(compiled)(inputs)
+        self.readings.update(zip(inner, jax.device_get(readings), strict=True))
+        return [_without_clean_tag(x) for x in results]
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        if op.is_fatal_check:
+            return []
+        label = tags.DTYPE(_OLD + 1 + len(self.readings))
+        results = kernels.apply(op, inputs, label)[0]
+        if _is_measured(op):
+            self.readings[op] = jax.device_get(_read(op, inputs, results, label, self.masks))
+        return results
+
+
+class _StagedMeter(Tagger):
+    def __init__(self, ops: list[Op], masks: tuple[float, ...]) -> None:
+        super().__init__({}, [Reading() for _ in ops], _NEW)
+        self.positions = {op: position for position, op in enumerate(ops)}
+        self.masks = masks
+
+    def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
+        results = super().primitive(op, inputs)
+        if op in self.positions:
+            position, self.state = self.positions[op], list(self.state)
+            reading = _read(op, inputs, results, _NEW, self.masks)
+            self.state[position] = self.state[position].plus(reading, jnp)
+        return list(map(_aged, results))
+
+    def local_state(self) -> list[Reading]:
+        return [Reading() for _ in self.state]
+
+    def merge_states(self, stacked: list[Reading]) -> None:
+        totals = [Reading(*map(jnp.sum, r))._replace(absmax=r[-1].max()) for r in stacked]
+        self.state = [old.plus(new, jnp) for old, new in zip(self.state, totals, strict=True)]
+
+
+def _without_clean_tag(x: Tagged) -> Tagged:
+    return Tagged(x.value) if x.tag is None or kernels.least(x.tag)[1] == tags.CLEAN else x
+
+
+def _aged(x: Tagged) -> Tagged:
+    return x if x.tag is None else Tagged(x.value, x.tag | _OLD)
+
+
+def _read(
+    op: Op, inputs: list[Tagged], results: list[Tagged], label: Any, masks: tuple[float, ...]
+) -> Reading:
+    operands = [x.value for x in inputs] if rules.is_elementwise(op.name) else []
+    exact = None
+    if op.name in _CONTRACTIONS and results[0].value.dtype.itemsize < 4:
+        wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
+        exact = _compat.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
+    floats = [x for x in results if is_inexact(x.value)]
+    settings = label, op.name in _NEVER_ZERO, masks
+    arrays = operands, floats, exact
+    if not all(map(_is_readable_in_place, jax.tree.leaves(arrays))):
+        return _compiled_measure(*arrays, *settings)
+    with np.errstate(all="ignore"):
+        readings = [_measure(*chunk, *settings, np) for chunk in _chunks(*arrays)]
+    return functools.reduce(Reading.plus, readings, Reading())
+
+
+def _is_readable_in_place(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer) and statistics.is_in_host_memory(x)
+
+
+def _chunks(
+    operands: list[Any], results: list[Tagged], exact: Any
+) -> Iterator[tuple[Any, Any, Any]]:
+    """Slices along the first axis, so that measuring needs little memory of its own."""
+    for result in results:
+        shape = np.shape(result.value) or (1,)
+        leaves, tree = jax.tree.flatten((operands, [result], exact))
+        whole = [np.broadcast_to(np.asarray(leaf), shape) for leaf in leaves]
+        rows = max(1, _CHUNK // max(1, math.prod(shape[1:])))
+        for start in range(0, shape[0], rows):
+            yield jax.tree.unflatten(tree, [leaf[start : start + rows] for leaf in whole])
+
+
+def _measure(
+    operands: list[Any],
+    results: list[Tagged],
+    exact: Any,
+    label: Any,
+    never_zero: bool,
+    masks: tuple[float, ...],
+    xp: Any = jnp,
+) -> Reading:
+    def is_mask(x: Any) -> Any:
+        near = [xp.abs(_wide(x) / mask - 1) < _NEAR_MASK for mask in masks if _is_real(x)]
+        return functools.reduce(operator.or_, near, np.False_)
+
+    def count(flags: Any) -> Any:
+        return xp.sum(flags, dtype=np.float32)
+
+    total = Reading()
+    for value, tag in results:
+        counted = ~functools.reduce(operator.or_, map(is_mask, [value, *operands]))
+        born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == label
+        sources = [xp.isfinite(x) & (x != 0) for x in operands]
+        not_zero = functools.reduce(operator.and_, sources, np.bool_(never_zero))
+        not_zero = not_zero if exact is None else exact != 0
+        size = xp.where(counted & xp.isfinite(value), xp.abs(_wide(value)), 0).max(initial=0)
+        reading = Reading(
+            elements=np.float32(value.size),
+            nan=count(born & xp.isnan(value)),
+            inf=count(born & counted & xp.isinf(value)),
+            underflows=count(counted & not_zero & (value == 0)),
+            absmax=size,
+        )
+        total = total.plus(reading, xp)
+    return total
+
+
+_compiled_measure = jax.jit(_measure, static_argnums=(4, 5))
+
+
+def _wide(x: Any) -> Any:
+    return x.astype(np.float32) if x.dtype.itemsize < 4 else x

@@ -1,0 +1,82 @@
+"""What `audit` returns, and its table."""
+
+import dataclasses
+from typing import Any
+
+from nanguard._render import strict_json, text
+
+_LINES_SHOWN = 15
+_HEADINGS = ("line", "operation", "born", "absmax", "headroom", "underflow", "overflows in", "")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AuditLine:
+    """The arithmetic of one source line, in one pass. Written masks are left out.
+
+    Attributes:
+        primitive: The line's worst operation; `dtype` is its result's.
+        nan: How many NaN elements were born here, over all iterations; `inf` likewise.
+        absmax: The largest finite magnitude.
+        headroom: The factor by which the values can grow before one overflows; 0 if one did.
+        underflow: The share of results that were flushed to zero, in the worst operation for that.
+        would_overflow: The narrow dtypes that could not hold this line's values.
+    """
+
+    file: str | None
+    line: int | None
+    source: str | None
+    phase: str
+    primitive: str
+    dtype: str
+    nan: int
+    inf: int
+    absmax: float
+    headroom: float
+    underflow: float
+    would_overflow: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Audit:
+    """`lines` has the worst first. If `outputs_finite`, every NaN and Inf in them was absorbed."""
+
+    __module__ = "nanguard"
+
+    function: str
+    outputs_finite: bool
+    lines: tuple[AuditLine, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the audit as strict JSON data."""
+        return dict(strict_json.strict(dataclasses.asdict(self)))
+
+    def __str__(self) -> str:
+        rows = [_HEADINGS, *map(_row, self.lines[:_LINES_SHOWN])]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if len(self.lines) > _LINES_SHOWN:
+            table.append(f"... and {len(self.lines) - _LINES_SHOWN} more (audit.lines)")
+        return "\n".join([f"Audit of {self.function}: {self._verdict()}", "", *table])
+
+    def _verdict(self) -> str:
+        if not self.outputs_finite:
+            return "the outputs hold NaN or Inf; nanguard.diagnose tells which line is to blame."
+        births = sum(bool(line.nan or line.inf) for line in self.lines)
+        if not births:
+            return "no NaN or Inf is born."
+        lines = "1 line" if births == 1 else f"{births} lines"
+        return f"the outputs are finite, but NaN or Inf is born on {lines} and absorbed."
+
+
+def _row(line: AuditLine) -> tuple[str, ...]:
+    born = [f"{count} {kind}" for count, kind in ((line.nan, "NaN"), (line.inf, "Inf")) if count]
+    return (
+        text.place(line.file, line.line) + (" (backward)" if line.phase == "backward" else ""),
+        f"{line.primitive} {line.dtype}",
+        ", ".join(born) or "-",
+        f"{line.absmax:.3g}",
+        f"{line.headroom:.3g}x",
+        f"{line.underflow:.2%}" if line.underflow else "-",
+        line.would_overflow[0] if line.would_overflow else "-",
+        (line.source or "")[:60],
+    )
