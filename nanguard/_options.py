@@ -12,7 +12,7 @@ import numpy as np
 
 from nanguard import _settings
 from nanguard._arrays import naming
-from nanguard._arrays.screening import Rules
+from nanguard._arrays.screening import Selection
 from nanguard._errors import UsageError, nearest
 from nanguard._program import boundaries
 from nanguard.report import Report
@@ -60,8 +60,8 @@ class Options:
     from_switch: bool = False
 
     @property
-    def rules(self) -> Rules:
-        return Rules(self.ignore, self.allow_inf)
+    def selection(self) -> Selection:
+        return Selection(self.ignore, self.allow_inf)
 
     @property
     def stops(self) -> bool:

@@ -21,7 +21,7 @@ from nanguard.report import ArraySummary, Frame
 __all__ = ["check", "check_finite", "inspect", "static_assert", "summarize"]
 
 _T = TypeVar("_T")
-_STRICT = screening.Rules()
+_STRICT = screening.Selection()
 
 
 def check_finite(x: _T, op_context: str = "") -> _T:

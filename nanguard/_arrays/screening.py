@@ -32,7 +32,7 @@ _let_others_run = getattr(os, "sched_yield", lambda: None)
 
 
 @dataclasses.dataclass(frozen=True)
-class Rules:
+class Selection:
     """Which leaves are checked, and where Inf is legal."""
 
     ignore: tuple[str, ...] = ()

@@ -112,15 +112,15 @@ class _Contents:
         return "jaxpr.txt"
 
     def add_program(self) -> dict[str, Any]:
-        trace, rules = self.call.trace(), self.options.rules
+        trace, selection = self.call.trace(), self.options.selection
         program = trace.for_replay
-        found = boundaries.find(program, self.options.at, trace.input_paths, rules)
+        found = boundaries.find(program, self.options.at, trace.input_paths, selection)
         outputs = zip(trace.output_paths, program.outputs, strict=True)
-        checked = {i: path for i, (path, x) in enumerate(outputs) if rules.checks(path, x.aval)}
+        checked = {i: path for i, (path, x) in enumerate(outputs) if selection.checks(path, x.aval)}
 
         def step(*inputs: Any) -> tuple[list[Any], Any]:
             if found or trace.jaxpr.effects:
-                results, first, _ = probes.run(program, found, inputs, trace.input_paths, rules)
+                results, first, _ = probes.run(program, found, inputs, trace.input_paths, selection)
             else:  # exactly the user's program, for a fault that only the compiler makes
                 jaxpr, first = trace.pure_jaxpr, probes.NONE_FAILED
                 results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *inputs)

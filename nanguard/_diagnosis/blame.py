@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from nanguard._arrays.screening import Rules
+from nanguard._arrays.screening import Selection
 from nanguard._diagnosis import hints, kernels, origin
 from nanguard._diagnosis.budget import Budget, OutOfTime
 from nanguard._diagnosis.search import Birth, ReturnsConstant, Search
-from nanguard._diagnosis.tagger import Sinks
+from nanguard._diagnosis.tagger import Targets
 from nanguard._errors import CannotReplay
 from nanguard._program.ir import Op, Program, Var
 from nanguard._program.trace import Trace
@@ -82,20 +82,20 @@ def brief(error: BaseException) -> str:
 def blame(
     trace: Trace,
     inputs: Sequence[Any],
-    sinks: Sinks,
-    rules: Rules,
+    targets: Targets,
+    selection: Selection,
     budget: Budget,
     confirm_repeatable: Callable[[], None],
 ) -> Finding:
-    """Find what made the sinks bad. `confirm_repeatable` raises if the real step is now finite."""
-    if not sinks:
+    """Find what made the targets bad. `confirm_repeatable` raises if the step is now finite."""
+    if not targets:
         return _CONSTANT
-    legal_inf = [rules.allows_inf(path) for path in trace.input_paths]
-    search = Search(trace.for_replay, inputs, legal_inf, sinks, budget)
+    legal_inf = [selection.allows_inf(path) for path in trace.input_paths]
+    search = Search(trace.for_replay, inputs, legal_inf, targets, budget)
     try:
         if birth := search.run(compiled=False):
             return _finding(trace, search, birth)
-        op_by_op_fails = search.reached_sink
+        op_by_op_fails = search.reached_target
         confirm_repeatable()
         birth = search.run(compiled=True) or _with_fused_products(search)
     except ReturnsConstant:
@@ -130,10 +130,10 @@ def _with_fused_products(search: Search) -> Birth | None:
 
 def _finding(trace: Trace, search: Search, birth: Birth) -> Finding:
     source = birth.path[-1]
-    trail = origin.trail(search.program, birth, search.sinks)
+    trail = origin.trail(search.program, birth, search.targets)
     if isinstance(source, Var):
         found = origin.describe(birth, trace.input_paths[search.program.inputs.index(source)])
-        passed_on = origin.is_only_passed_on(search.program, birth, search.sinks)
+        passed_on = origin.is_only_passed_on(search.program, birth, search.targets)
         return Finding("input", None, found, trail, hints.for_input(found), birth, passed_on)
     assert isinstance(source, Op)
     found = origin.describe(birth, None)

@@ -9,7 +9,7 @@ from nanguard._arrays import statistics
 from nanguard._diagnosis import exhibits, hints, what_ifs
 from nanguard._diagnosis.blame import Finding, blame, explain, undisturbed
 from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.tagger import Sinks
+from nanguard._diagnosis.tagger import Targets
 from nanguard._errors import CannotReplay
 from nanguard._inline import staging
 from nanguard._options import Options
@@ -57,7 +57,7 @@ class Investigation:
     def inf_was_given(self) -> Finding | None:
         """The finding, if the arrays hold only an Inf that no arithmetic made."""
         budget = Budget(self.options.diagnose_timeout)
-        finding = explain(lambda: self._blame(self._output_sinks(), budget))
+        finding = explain(lambda: self._blame(self._output_targets(), budget))
         return finding if finding.inf_was_given else None
 
     def _find(self) -> Finding:
@@ -68,28 +68,28 @@ class Investigation:
         if not self.arrays:
             self.call.confirm_repeatable()
             raise CannotReplay("the outputs were donated before the screen was read")
-        finding = self._blame(self._output_sinks(), budget)
+        finding = self._blame(self._output_targets(), budget)
         self.tried = what_ifs.run(self.fn, self.call, finding, budget)
         return finding
 
-    def _blame(self, sinks: Sinks, budget: Budget) -> Finding:
+    def _blame(self, targets: Targets, budget: Budget) -> Finding:
         inputs = [leaf for _, leaf in self.call.inputs()]
         confirm = self.call.confirm_repeatable
-        return blame(self.call.trace(), inputs, sinks, self.options.rules, budget, confirm)
+        return blame(self.call.trace(), inputs, targets, self.options.selection, budget, confirm)
 
-    def _output_sinks(self) -> Sinks:
+    def _output_targets(self) -> Targets:
         trace, bad = self.call.trace(), {array.path for array in self.arrays}
         if bad.isdisjoint(trace.output_paths):
             raise CannotReplay("the bad value is not one that JAX computed")
         return {
-            atom: self.options.rules.allows_inf(path)
+            atom: self.options.selection.allows_inf(path)
             for path, atom in zip(trace.output_paths, trace.for_replay.outputs, strict=True)
             if path in bad and isinstance(atom, Var)
         }
 
     def _find_at_boundary(self, budget: Budget) -> Finding:
-        trace, rules = self.call.trace(), self.options.rules
-        found = boundaries.find(trace.for_replay, self.options.at, trace.input_paths, rules)
+        trace, selection = self.call.trace(), self.options.selection
+        found = boundaries.find(trace.for_replay, self.options.at, trace.input_paths, selection)
         budget.check()
         first = int(self._probe(found, None)[0])
         if first == probes.NONE_FAILED:
@@ -101,7 +101,7 @@ class Investigation:
             self.context = boundary.context
             self.arrays = (statistics.summarize_leaf(boundary.path, values[0]),)
             return self._blame(
-                dict.fromkeys(_variables(boundary.atoms), rules.allow_inf is True), budget
+                dict.fromkeys(_variables(boundary.atoms), selection.allow_inf is True), budget
             )
         check = boundary.check.params["check"]
         evidence = check.evidence(boundary.check.params["lanes"], values)
@@ -113,15 +113,17 @@ class Investigation:
             raise CannotReplay("an inner watch's boundary failed. Give at= to the outermost watch")
         bad = {array.path for array in self.arrays}
         named = zip(check.paths, boundary.atoms[1:], strict=True)
-        sinks = {x: check.rules.allows_inf(p) for p, x in named if p in bad and isinstance(x, Var)}
-        return self._blame(sinks, budget)
+        targets = {
+            x: check.selection.allows_inf(p) for p, x in named if p in bad and isinstance(x, Var)
+        }
+        return self._blame(targets, budget)
 
     def _probe(self, found: list[boundaries.Boundary], capture: Any) -> tuple[Any, list[Any]]:
         trace = self.call.trace()
 
         def run(inputs: list[Any]) -> tuple[Any, list[Any]]:
-            paths, rules = trace.input_paths, self.options.rules
-            return probes.run(trace.for_replay, found, inputs, paths, rules, capture)[1:]
+            paths, selection = trace.input_paths, self.options.selection
+            return probes.run(trace.for_replay, found, inputs, paths, selection, capture)[1:]
 
         inputs = [leaf for _, leaf in self.call.inputs()]
         return _compat.plain_jit(run)(inputs) if trace.compiled else run(inputs)

@@ -101,13 +101,13 @@ def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None
     return tuple(iterations), grid_index
 
 
-def trail(program: Program, birth: Birth, sinks: Collection[Var]) -> tuple[TrailStep, ...]:
-    """The lines between the birth and a sink: the first few, each change of kind, and the last."""
+def trail(program: Program, birth: Birth, targets: Collection[Var]) -> tuple[TrailStep, ...]:
+    """The lines from the birth to a target: the first few, each change of kind, and the last."""
     steps: list[TrailStep] = []
     last = birth.path[-1]
     previous = last.site.user_frame if isinstance(last, Op) else None
     kind = kind_of(birth)
-    for op, var in _chain(program, birth.path, birth, sinks):
+    for op, var in _chain(program, birth.path, birth, targets):
         frame = op.site.user_frame or Frame()
         changes = birth.carriers[var] != kind
         if changes or not (frame == previous or rules.only_moves_data(op.name)):
@@ -119,14 +119,14 @@ def trail(program: Program, birth: Birth, sinks: Collection[Var]) -> tuple[Trail
     return tuple(steps)
 
 
-def is_only_passed_on(program: Program, birth: Birth, sinks: Collection[Var]) -> bool:
-    """Whether the value reaches its sink by being copied or chosen, with no arithmetic."""
+def is_only_passed_on(program: Program, birth: Birth, targets: Collection[Var]) -> bool:
+    """Whether the value reaches its target by being copied or chosen, with no arithmetic."""
     choosing = ("min", "max", "reduce_min", "reduce_max", "gather", "scatter", "sort", "top_k")
     return all(
         op.programs
         or rules.only_moves_data(op.name)
         or op.name in (*choosing, "convert_element_type")
-        for op, _ in _chain(program, birth.path, birth, sinks)
+        for op, _ in _chain(program, birth.path, birth, targets)
     )
 
 
@@ -135,12 +135,12 @@ def kind_of(birth: Birth) -> str:
 
 
 def _chain(
-    program: Program, path: Path, birth: Birth, sinks: Collection[Var]
+    program: Program, path: Path, birth: Birth, targets: Collection[Var]
 ) -> list[tuple[Op, Var]]:
-    """Walk back from a sink or output along the values that hold the birth's descendants."""
+    """Walk back from a target or output along the values that hold the birth's descendants."""
     producers: dict[Atom, Op] = {var: op for op in program.ops for var in op.outputs}
     first_carrier = functools.partial(_first_carrier, birth)
-    var = first_carrier([v for v in producers if v in sinks] + program.outputs)
+    var = first_carrier([v for v in producers if v in targets] + program.outputs)
     chain = []
     while var in producers and producers[var] is not path[0]:
         chain.append((producers[var], var))
@@ -150,7 +150,7 @@ def _chain(
         return chain[::-1]
     arm = rest.pop(0) if isinstance(rest[0], int) else 0
     inner = head.body if isinstance(head, Loop) else head.programs[arm]  # type: ignore[index]
-    return _chain(inner, tuple(rest), birth, sinks) + chain[::-1]
+    return _chain(inner, tuple(rest), birth, targets) + chain[::-1]
 
 
 def _first_carrier(birth: Birth, atoms: Sequence[Atom]) -> Any:

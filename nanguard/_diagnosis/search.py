@@ -1,7 +1,7 @@
-"""Finds the birth that reaches a sink, in a few passes that each keep only live values.
+"""Finds the birth that reaches a target, in a few passes that each keep only live values.
 
 A pass labels the births inside its `focus`, in order. A loop iteration runs compiled and gets one
-label. The label that reaches the sink becomes the next pass's focus, until that is one operation;
+label. The label that reaches the target becomes the next pass's focus, until that is one operation;
 a last pass labels its elements.
 """
 
@@ -22,7 +22,7 @@ from nanguard import _compat
 from nanguard._arrays.statistics import is_inexact, unravel
 from nanguard._diagnosis import kernels, rules, tags
 from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.tagger import Sinks, Tagger
+from nanguard._diagnosis.tagger import Tagger, Targets
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import ENDLESS, Progress, Tagged
 from nanguard._program.ir import Branch, Loop, Mapped, Op, Program, Var
@@ -38,7 +38,7 @@ _LONGEST_WHILE_CHUNK = 1024
 
 
 class ReturnsConstant(Exception):
-    """The bad value reached the sink without passing through any operation."""
+    """The bad value reached the target without passing through any operation."""
 
 
 class _Decided(Exception):
@@ -69,40 +69,40 @@ class Search:
         program: Program,
         inputs: Sequence[Any],
         legal_inf: Sequence[bool],
-        sinks: Sinks,
+        targets: Targets,
         budget: Budget,
     ) -> None:
-        self.program = program.needed_for(sinks)
+        self.program = program.needed_for(targets)
         self.positions = {op: position for position, op in enumerate(self.program.ops)}
         self.last_use = {atom: i for op, i in self.positions.items() for atom in op.inputs}
         self.inputs = inputs
         self.legal_inf = legal_inf
-        self.sinks = sinks
+        self.targets = targets
         self.budget = budget
         self.focus: Path = ()
-        self.reached_sink = False
+        self.reached_target = False
         self.compiled_loops: dict[Loop, Callable[..., Any]] = {}
 
     def run(self, *, compiled: bool, unprobed: Collection[str] = ()) -> Birth | None:
         """Return None if the replay is finite, or its passes disagree."""
         self.focus = ()
         while True:
-            replay = _Pass(self, unprobed)
-            winner = replay.run_compiled() if compiled else replay.run_eagerly()
+            walk = _Pass(self, unprobed)
+            winner = walk.run_compiled() if compiled else walk.run_eagerly()
             label = winner & int(tags.LABEL)
-            self.reached_sink = winner != tags.CLEAN
-            if label == tags.UNREAD and self.reached_sink:
+            self.reached_target = winner != tags.CLEAN
+            if label == tags.UNREAD and self.reached_target:
                 raise ReturnsConstant
             if label >= tags.ELSEWHERE:
                 return None
-            if replay.labels_elements:
-                return replay.birth(label, written=bool(winner & int(tags.WRITTEN)))
-            self.focus = replay.path_of(label)
+            if walk.labels_elements:
+                return walk.birth(label, written=bool(winner & int(tags.WRITTEN)))
+            self.focus = walk.path_of(label)
 
 
 class _Pass(Tagger):
     def __init__(self, search: Search, unprobed: Collection[str]) -> None:
-        super().__init__(search.sinks, unprobed=unprobed)
+        super().__init__(search.targets, unprobed=unprobed)
         self.search = search
         self.focus = search.focus
         self.labels_elements = bool(self.focus) and not isinstance(self.focus[-1], int)
@@ -113,7 +113,9 @@ class _Pass(Tagger):
         self.units: list[tuple[int, Path]] = []
         self.least: dict[Var, Any] = {}
         self.captured: Any = None
-        self.rival: Any = None  # a live value that holds an earlier birth than the best so far
+        self.earlier_birth: Any = (
+            None  # a live value that holds an earlier birth than the best so far
+        )
 
     def run_eagerly(self) -> int:
         with contextlib.suppress(_Decided):
@@ -208,7 +210,7 @@ class _Pass(Tagger):
         return super().step(op, inputs)
 
     def is_decided(self, next_op: Op) -> bool:
-        """Later births lose to one that has reached a sink, so only live earlier ones can win.
+        """Later births lose to one that has reached a target, so only live earlier ones can win.
 
         With a bad loss, this spares the whole backward pass.
         """
@@ -217,10 +219,12 @@ class _Pass(Tagger):
         if self.labels_elements:  # any element that arrives will do
             return True
         position, last_use = self.search.positions[next_op], self.search.last_use
-        if last_use.get(self.rival, -1) < position:
+        if last_use.get(self.earlier_birth, -1) < position:
             live = (var for var in self.least if last_use.get(var, -1) >= position)
-            self.rival = next((var for var in live if self.least[var][1] < self.state), None)
-        return self.rival is None
+            self.earlier_birth = next(
+                (var for var in live if self.least[var][1] < self.state), None
+            )
+        return self.earlier_birth is None
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if op.is_fatal_check:
@@ -260,8 +264,8 @@ class _Pass(Tagger):
             return super().observe(var, x)
         if var not in self.least:
             self.least[var] = kernels.least(x.tag)
-        if var in self.sinks:
-            self.state = min(self.state, self.birth_at_sink(var, self.least[var]))
+        if var in self.targets:
+            self.state = min(self.state, self.birth_at_target(var, self.least[var]))
         return Tagged(x.value) if self.least[var][1] == tags.CLEAN else x
 
     def branch(self, op: Branch, inputs: list[Tagged]) -> list[Tagged]:
@@ -274,9 +278,9 @@ class _Pass(Tagger):
             return self.within((op, arm), self.run, op.branches[arm], inputs[1:])
         first, stride = self.claim((*self.path, op), len(op.branches))
         taken = jnp.clip(inputs[0].value, 0, len(op.branches) - 1).astype(tags.DTYPE)
-        sealed = Tagger(self.sinks, self.state, first + stride * taken, self.unprobed)
-        results = sealed.branch(op, inputs)
-        self.state = sealed.state
+        unopened = Tagger(self.targets, self.state, first + stride * taken, self.unprobed)
+        results = unopened.branch(op, inputs)
+        self.state = unopened.state
         return results
 
     def mapped(self, op: Mapped, inputs: list[Tagged]) -> list[Tagged]:
@@ -311,7 +315,7 @@ class _Pass(Tagger):
         self, op: Loop, inputs: list[Tagged], progress: Progress, end: int, *labels: Any
     ) -> Progress:
         """Run iterations compiled, giving each one label."""
-        advance: Any = functools.partial(_advance_sealed, op, self.sinks, self.unprobed)
+        advance: Any = functools.partial(_advance_unopened, op, self.targets, self.unprobed)
         if not self.eager:
             self.state, progress = advance(
                 progress.stacked, self.state, inputs, progress[:2], end, *labels
@@ -357,9 +361,9 @@ def _label_elements(tag: Any, first: Any, inf_first: bool) -> Any:
     return jnp.where(tag & tags.LABEL == 0, tag | label, tag)
 
 
-def _advance_sealed(
+def _advance_unopened(
     op: Loop,
-    sinks: Sinks,
+    targets: Targets,
     unprobed: Collection[str],
     stacked: list[Tagged],
     state: Any,
@@ -369,12 +373,12 @@ def _advance_sealed(
     first: Any,
     stride: Any,
 ) -> tuple[Any, Progress]:
-    sealed = Tagger(sinks, state, unprobed=unprobed)
+    unopened = Tagger(targets, state, unprobed=unprobed)
 
     def iterate(op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:
-        sealed.label = first + stride * progress.done.astype(tags.DTYPE)
-        return sealed.iterate(op, inputs, progress)
+        unopened.label = first + stride * progress.done.astype(tags.DTYPE)
+        return unopened.iterate(op, inputs, progress)
 
     done, carry = done_and_carry
-    progress = sealed.advance(op, inputs, Progress(done, carry, stacked), stop, iterate)
-    return sealed.state, progress
+    progress = unopened.advance(op, inputs, Progress(done, carry, stacked), stop, iterate)
+    return unopened.state, progress

@@ -12,21 +12,21 @@ from nanguard._program.interpreter import Interpreter, Tagged
 from nanguard._program.ir import Const, Op, Var
 
 # The values whose badness is to be explained; True where only NaN counts.
-Sinks = Mapping[Var, bool]
+Targets = Mapping[Var, bool]
 
 
 class Tagger(Interpreter):
-    """Gives every birth the same `label`. `state` is the best birth that has reached a sink."""
+    """Gives every birth the same `label`. `state` is the best birth that has reached a target."""
 
     def __init__(
         self,
-        sinks: Sinks,
+        targets: Targets,
         state: Any = tags.CLEAN,
         label: Any = tags.ELSEWHERE,
         unprobed: Collection[str] = (),
     ) -> None:
         self.unprobed = unprobed  # primitives whose results only pass their operands' tags on
-        self.sinks = sinks
+        self.targets = targets
         self.state = state
         self.label = label
 
@@ -46,12 +46,12 @@ class Tagger(Interpreter):
         return [Tagged(result, jnp.minimum(rules.full(Tagged(result)), tag))]
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
-        if var in self.sinks and x.tag is not None:
-            self.state = jnp.minimum(self.state, self.birth_at_sink(var, tags.least(x.tag)))
+        if var in self.targets and x.tag is not None:
+            self.state = jnp.minimum(self.state, self.birth_at_target(var, tags.least(x.tag)))
         return x
 
-    def birth_at_sink(self, var: Var, least: Any) -> Any:
-        return least[0 if self.sinks[var] else 1]
+    def birth_at_target(self, var: Var, least: Any) -> Any:
+        return least[0 if self.targets[var] else 1]
 
     def full_tag(self, x: Tagged) -> Any:
         return rules.full(x) if is_inexact(x.value) else None

@@ -1,6 +1,6 @@
 """A tag says, for one element that is NaN or Inf, which birth it descends from.
 
-Tags are unsigned integers, laid out so that the rules of blame are all a `minimum`: NaN comes
+Tags are unsigned integers, laid out so that the selection of blame are all a `minimum`: NaN comes
 before Inf, a computed value before a written constant, and an early birth before a late one.
 """
 

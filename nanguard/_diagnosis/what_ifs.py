@@ -101,7 +101,9 @@ def _in_float32(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
 
     def screen(inputs: list[Any]) -> Any:
         outputs = _Float32().run(trace.for_replay, [Tagged(x) for x in inputs])
-        return call.rules.screen(zip(trace.output_paths, [x.value for x in outputs], strict=True))
+        return call.selection.screen(
+            zip(trace.output_paths, [x.value for x in outputs], strict=True)
+        )
 
     finite = math.isfinite(screening.read(_compat.plain_jit(screen)(inputs)))
     return WhatIf(change="when this step runs in float32", finite=finite)

@@ -21,7 +21,7 @@ from jax.interpreters import ad, mlir
 
 from nanguard import _compat
 from nanguard._arrays import statistics
-from nanguard._arrays.screening import Rules
+from nanguard._arrays.screening import Selection
 from nanguard._errors import UsageError
 from nanguard._inline import pending
 from nanguard.report import ArraySummary
@@ -49,7 +49,7 @@ class Check:
     context: str
     paths: Sequence[str]
     on_failure: Callable[[Evidence], None]
-    rules: Rules | None  # None for an assertion, whose values need not be bad
+    selection: Selection | None  # None for an assertion, whose values need not be bad
     fatal: bool = True
     describe: Callable[[Evidence], str] | None = None  # an assertion's values, as text
 
@@ -65,10 +65,10 @@ class Check:
             for x, levels in zip(operands[1:], lanes[1:], strict=False)
         ]
         named = list(zip(self.paths, values, strict=False))
-        if self.rules is None:
+        if self.selection is None:
             arrays = tuple(statistics.summarize_leaf(path, value) for path, value in named)
         else:
-            arrays = self.rules.confirm(named)
+            arrays = self.selection.confirm(named)
         note = f"vmap index {', '.join(map(str, lane))}" if lane else ""
         return Evidence(arrays, values[: len(named)], values[len(named) :], note)
 
@@ -106,12 +106,12 @@ def _emit_checkify(check: Check, failed: Any, values: Sequence[Any]) -> None:
 
     title = text(f"nanguard ({check.context})" if check.context else "nanguard")
     named = list(zip(check.paths, values, strict=False))
-    if check.rules is None:
+    if check.selection is None:
         shown = ", ".join(f"{text(path)} = {{}}" for path, _ in named)
         checkify.debug_check(~failed, f"{title}: check failed; {shown}", *(x for _, x in named))
         return
     for path, value in named:
-        bad = jnp.isnan(value) if check.rules.allows_inf(path) else ~jnp.isfinite(value)
+        bad = jnp.isnan(value) if check.selection.allows_inf(path) else ~jnp.isfinite(value)
         checkify.debug_check(~bad.any(), f"{title}: {{}} NaN or Inf in {text(path)}", bad.sum())
     checkify.debug_check(~failed, f"{title}: NaN or Inf at a boundary inside the function")
 

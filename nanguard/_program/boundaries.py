@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard
 
 from nanguard._arrays import naming
-from nanguard._arrays.screening import Rules
+from nanguard._arrays.screening import Selection
 from nanguard._arrays.statistics import is_inexact
 from nanguard._errors import UsageError, nearest
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
@@ -39,7 +39,7 @@ def validate(selector: str) -> None:
 
 
 def find(
-    program: Program, selectors: Sequence[str], input_paths: Sequence[str], rules: Rules
+    program: Program, selectors: Sequence[str], input_paths: Sequence[str], selection: Selection
 ) -> list[Boundary]:
     """List the boundaries in program order."""
     found = []
@@ -47,7 +47,7 @@ def find(
         found += [
             Boundary("at the inputs", path, [var])
             for path, var in zip(input_paths, program.inputs, strict=False)
-            if rules.checks(path, var.aval) and not var.is_ref
+            if selection.checks(path, var.aval) and not var.is_ref
         ]
     chosen: dict[Var, str] = {}
     for selector in selectors:

@@ -26,11 +26,11 @@ def run(
     boundaries: Sequence[Boundary],
     inputs: Sequence[Any],
     input_paths: Sequence[str],
-    rules: screening.Rules,
+    selection: screening.Selection,
     capture: Boundary | None = None,
 ) -> tuple[list[Any], Any, list[Any]]:
     """Return the outputs, the first failed boundary's position, and `capture`'s values then."""
-    prober = _Prober(program, boundaries, rules, capture)
+    prober = _Prober(program, boundaries, selection, capture)
     tagged = [
         Tagged(x, jnp.isinf(x).any() if prober.is_legal_source(path, var) else None)
         for x, path, var in zip(inputs, input_paths, program.inputs, strict=False)
@@ -47,24 +47,24 @@ class _Prober(Interpreter):
         self,
         program: Program,
         boundaries: Sequence[Boundary],
-        rules: screening.Rules,
+        selection: screening.Selection,
         capture: Boundary | None,
     ) -> None:
-        self.rules = rules
+        self.selection = selection
         self.positions = {b.check or b.atoms[0]: i for i, b in enumerate(boundaries)}
         self.capture = None if capture is None else boundaries.index(capture)
         screens_values = any(boundary.check is None for boundary in boundaries)
-        self.follows_written = screens_values and rules.allow_inf is not True
+        self.follows_written = screens_values and selection.allow_inf is not True
         consts = (a for op in program.walk() for a in op.inputs if isinstance(a, Const))
         self.has_written = self.follows_written and (
-            bool(rules.allow_inf) or any(map(_holds_inf, consts))
+            bool(selection.allow_inf) or any(map(_holds_inf, consts))
         )
         atoms = capture.atoms if capture else []
         self.state = NONE_FAILED, [_blank(atom.aval) for atom in atoms]
 
     def is_legal_source(self, path: str, var: Var) -> bool:
         is_float = is_inexact(var.aval) and not var.is_ref
-        return self.follows_written and is_float and self.rules.allows_inf(path)
+        return self.follows_written and is_float and self.selection.allows_inf(path)
 
     def constant(self, const: Const) -> Tagged:
         return Tagged(const.value, True if self.has_written and _holds_inf(const) else None)
@@ -88,7 +88,7 @@ class _Prober(Interpreter):
         if var not in self.positions:
             return x
         if x.tag is None:
-            failed = ~jnp.isfinite(screening.screen([x.value], [self.rules.allow_inf is True]))
+            failed = ~jnp.isfinite(screening.screen([x.value], [self.selection.allow_inf is True]))
         else:
             severity = 2 * jnp.isnan(x.value).astype(jnp.int32) + jnp.isinf(x.value)
             worst, written = severity.max(initial=0), jnp.any(x.tag)

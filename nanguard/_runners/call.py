@@ -29,7 +29,7 @@ class Call(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def rules(self) -> screening.Rules: ...
+    def selection(self) -> screening.Selection: ...
 
     @abc.abstractmethod
     def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
@@ -67,7 +67,7 @@ class Call(abc.ABC):
         trace = self.trace()
         inputs = [replacements.get(path, leaf) for path, leaf in self.inputs()]
         outputs = zip(trace.output_paths, evaluate(trace.for_replay, inputs), strict=True)
-        return self.rules.passes(outputs)
+        return self.selection.passes(outputs)
 
     def arguments_or_none(self) -> Inputs | None:
         try:

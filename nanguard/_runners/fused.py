@@ -102,7 +102,7 @@ class FusedRunner:
         self, compiled: Any, plan: Plan, tree: Any, statics: Any, leaves: list[Any]
     ) -> tuple[list[Any], Sequence[Any]]:
         if plan.has_effects:  # the user's prints must not fire again
-            results, screen = _without_effects(plan, self.options.rules, leaves)
+            results, screen = _without_effects(plan, self.options.selection, leaves)
             return results[: plan.result_tree.num_leaves], [screen]
         args, kwargs = Signature.join(tree.unflatten(leaves), statics)
         result, (_, screen, _) = compiled(*args, **kwargs)
@@ -119,9 +119,9 @@ class FusedRunner:
         found: list[boundaries.Boundary] = []
         if options.at or (trace.jaxpr.effects and trace.holds(ir.is_fatal_check)):
             program = build.for_execution(trace.jaxpr)
-            found = boundaries.find(program, options.at, trace.input_paths, options.rules)
+            found = boundaries.find(program, options.at, trace.input_paths, options.selection)
             results, extras["boundary"], _ = probes.run(
-                program, found, leaves, trace.input_paths, options.rules
+                program, found, leaves, trace.input_paths, options.selection
             )
             result = result_tree.unflatten(results)
         else:
@@ -132,10 +132,10 @@ class FusedRunner:
         )
         # By the time it is read, there may be nothing left to confirm a trip on.
         exact = options.lag > 0 and bool(self.signature.donates or refs)
-        screen = options.rules.screen(outputs, exact=exact)
+        screen = options.selection.screen(outputs, exact=exact)
         if found:
             screen = jnp.where(extras["boundary"] == probes.NONE_FAILED, screen, math.nan)
-        screened = options.rules.select(outputs)
+        screened = options.selection.select(outputs)
         if options.history:
             extras["sizes"] = history.measure([leaf for _, leaf in screened])
         plan = Plan(
@@ -174,11 +174,11 @@ def _visible(trace: Trace, outputs: list[Any]) -> naming.NamedLeaves:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _without_effects(
-    plan: Plan, rules: screening.Rules, leaves: list[Any]
+    plan: Plan, selection: screening.Selection, leaves: list[Any]
 ) -> tuple[list[Any], Any]:
     results = evaluate(plan.trace.for_replay, leaves)
     outputs = zip(plan.trace.output_paths, results, strict=True)
-    return results, rules.screen(outputs, exact=plan.exact)
+    return results, selection.screen(outputs, exact=plan.exact)
 
 
 class FusedCall(Call):
@@ -200,8 +200,8 @@ class FusedCall(Call):
         self.screens = (screen,)
 
     @property
-    def rules(self) -> screening.Rules:
-        return self.runner.options.rules
+    def selection(self) -> screening.Selection:
+        return self.runner.options.selection
 
     def is_healthy(self) -> bool:
         if math.isfinite(self.runner.read(self.screens[0])):
@@ -209,8 +209,10 @@ class FusedCall(Call):
         is_gone = any(map(statistics.is_deleted, jax.tree.leaves(self.result)))
         if self.plan.exact or is_gone or self.boundary_failure():
             return False
-        checked = sorted(self.rules.select(self.outputs()), key=lambda leaf: leaf[1].size)
-        return not self.rules.confirm(checked[:1]) and self.rules.passes(checked)  # the loss first
+        checked = sorted(self.selection.select(self.outputs()), key=lambda leaf: leaf[1].size)
+        return not self.selection.confirm(checked[:1]) and self.selection.passes(
+            checked
+        )  # the loss first
 
     def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
         return self.plan.screened, self.extras["sizes"]
@@ -290,7 +292,7 @@ class FusedCall(Call):
         results, screens = self._rerun(replacements)
         if self.plan.exact or self.boundary_failure():
             return math.isfinite(screening.total(screens))
-        return self.rules.passes(_visible(self.plan.trace, results))
+        return self.selection.passes(_visible(self.plan.trace, results))
 
     def _given(self) -> list[Any]:
         return jax.tree.leaves(self.runner.signature.traced(self.args, self.kwargs))

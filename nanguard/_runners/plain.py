@@ -92,7 +92,7 @@ class PlainRunner:
     def _rerun(self, tree: Any, leaves: list[Any]) -> tuple[list[Any], Sequence[Any]]:
         args, kwargs = tree.unflatten(leaves)
         result = self.fn(*args, **kwargs)
-        screens = self.options.rules.screen_in_place(naming.named_leaves("return", result))
+        screens = self.options.selection.screen_in_place(naming.named_leaves("return", result))
         return jax.tree.leaves(result), screens
 
 
@@ -178,9 +178,9 @@ class PlainCall(Call):
     def finish(self, result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.result, self.given = result, (args, kwargs)
         self._outputs = outputs_of(self.fn, result, self.leaves, args, kwargs)
-        self.screens = self.rules.screen_in_place(self._outputs)
+        self.screens = self.selection.screen_in_place(self._outputs)
         if self.options.history:
-            checked = self.rules.select(self._outputs)
+            checked = self.selection.select(self._outputs)
             types = [(path, statistics.as_array(leaf).dtype) for path, leaf in checked]
             self._sizes = types, history.measure_in_place([leaf for _, leaf in checked])
 
@@ -190,14 +190,16 @@ class PlainCall(Call):
             trace, inputs = self.trace(), [leaf for _, leaf in self.inputs()]
         except CannotReplay as error:
             raise UsageError(f"at= needs to trace {self.options.name}, but {error}.") from error
-        found = boundaries.find(trace.for_replay, self.options.at, trace.input_paths, self.rules)
-        _, first, _ = probes.run(trace.for_replay, found, inputs, trace.input_paths, self.rules)
+        found = boundaries.find(
+            trace.for_replay, self.options.at, trace.input_paths, self.selection
+        )
+        _, first, _ = probes.run(trace.for_replay, found, inputs, trace.input_paths, self.selection)
         if first != probes.NONE_FAILED:
             self.failed_boundary, self.screens = found[int(first)].name, [math.nan]
 
     @property
-    def rules(self) -> screening.Rules:
-        return self.options.rules
+    def selection(self) -> screening.Selection:
+        return self.options.selection
 
     def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
         return self._sizes

@@ -124,16 +124,18 @@ class Tape:
     def _snapshot(self, leaves: list[Any], donated: Sequence[bool]) -> Entry:
         self._last = None  # frees the old snapshot before the new one is made
         sources = [Saved(leaf) for leaf in leaves]
-        doomed = [saved for saved, is_donated in zip(sources, donated, strict=True) if is_donated]
+        donated_leaves = [
+            saved for saved, is_donated in zip(sources, donated, strict=True) if is_donated
+        ]
         if self._on_device:
-            for saved in doomed:
+            for saved in donated_leaves:
                 saved.copy_on_device()
             return Entry(list(sources))
         jax.block_until_ready(
-            [x.leaf for x in doomed if isinstance(x.leaf, jax.Array) and not x.is_lost]
+            [x.leaf for x in donated_leaves if isinstance(x.leaf, jax.Array) and not x.is_lost]
         )
         start = time.perf_counter()
-        size = sum(saved.to_host() for saved in doomed)
+        size = sum(saved.to_host() for saved in donated_leaves)
         now = time.perf_counter()
         self._calls, self._spare_bytes = 1, max(size, _LEAST_BATCH_BYTES)
         self._due = now + _WORK_PER_SNAPSHOT * (now - start)

@@ -33,8 +33,8 @@ def call(fn: Any, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any])
         result = fn(*args, **kwargs)
         outputs = plain.outputs_of(fn, result, leaves, args, kwargs)
         options.check_globs([path for path, _ in inputs], [path for path, _ in outputs])
-        checked = options.rules.select(outputs)
-        failed = ~jnp.isfinite(options.rules.screen(checked)) | (boundary != probes.NONE_FAILED)
+        checked = options.selection.select(outputs)
+        failed = ~jnp.isfinite(options.selection.screen(checked)) | (boundary != probes.NONE_FAILED)
         pairs = state.match(inputs, outputs, options.state) if options.on_error == "skip" else {}
         sent = {i: leaf for i, (_, leaf) in enumerate(inputs) if isinstance(leaf, jax.Array)}
         site = _Site(
@@ -47,7 +47,9 @@ def call(fn: Any, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any])
             held_back=state.held_back(pairs, dict(outputs)),
         )
         paths, values = [path for path, _ in checked], [leaf for _, leaf in checked]
-        check = Check(f"in {options.name}", paths, site.on_failure, options.rules, options.stops)
+        check = Check(
+            f"in {options.name}", paths, site.on_failure, options.selection, options.stops
+        )
         extras = [-1 if step is None else step, boundary, *map(statistics.raw, sent.values())]
         staging.emit(check, failed, values, extras)
     if not pairs:
@@ -66,9 +68,9 @@ def _probe(fn: Any, options: Options, arguments: Inputs) -> tuple[Any, list[str]
         trace, inputs = plain.trace_plain(fn, *arguments)
     except CannotReplay as error:
         raise UsageError(f"at= needs to trace {options.name}, but {error}.") from error
-    found = boundaries.find(trace.for_replay, options.at, trace.input_paths, options.rules)
+    found = boundaries.find(trace.for_replay, options.at, trace.input_paths, options.selection)
     values = lax.stop_gradient(trace.input_values(inputs))
-    first = probes.run(trace.for_replay, found, values, trace.input_paths, options.rules)[1]
+    first = probes.run(trace.for_replay, found, values, trace.input_paths, options.selection)[1]
     return first, [boundary.name for boundary in found]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from nanguard._arrays import naming, statistics
-from nanguard._arrays.screening import Rules
+from nanguard._arrays.screening import Selection
 from nanguard._bundle import archive, arrays, exported, trees
 from nanguard._diagnosis.blame import brief
 from nanguard._errors import BundleError, Inputs, UsageError, nearest
@@ -90,7 +90,7 @@ class Bundle:
                 args, kwargs = self._arguments(adapters.globals_of(fn))
             options = api.options_of(fn)
             if not isinstance(fn, api.Watched):
-                saved = {**vars(self._rules()), "at": tuple(self._manifest["at"])}
+                saved = {**vars(self._selection()), "at": tuple(self._manifest["at"])}
                 options = dataclasses.replace(options, **saved)
             return api.diagnose_with(options, fn, args, kwargs)
 
@@ -110,7 +110,7 @@ class Bundle:
             ) from error
         if boundary_failed:
             return self.report
-        bad = self._rules().confirm(zip(program["outputs"], outputs, strict=True))
+        bad = self._selection().confirm(zip(program["outputs"], outputs, strict=True))
         return dataclasses.replace(self.report, arrays=bad) if bad else None
 
     def _filled(self, fn: Any, example: Any) -> Inputs:
@@ -138,11 +138,11 @@ class Bundle:
             counts = [self._manifest.get("program", {}).get("devices", 1)]
             return max(counts + list(map(arrays.devices_used, self._manifest["arrays"])))
 
-    def _rules(self) -> Rules:
+    def _selection(self) -> Selection:
         with self._reading():
             allowed = self._manifest["allow_inf"]
             allow_inf = allowed if isinstance(allowed, bool) else tuple(allowed)
-            return Rules(tuple(self._manifest["ignore"]), allow_inf)
+            return Selection(tuple(self._manifest["ignore"]), allow_inf)
 
     def _arguments(self, names: Any) -> Inputs:
         with self._reading():

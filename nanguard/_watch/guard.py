@@ -123,7 +123,7 @@ class Guard:
         """The bad outputs, or None if the call did not fail after all."""
         try:
             outputs = call.outputs()
-            arrays = call.rules.confirm(outputs)
+            arrays = call.selection.confirm(outputs)
         except Exception:  # the investigation meets the same obstacle, and reports it
             return ()
         if self.options.from_switch:
@@ -185,7 +185,7 @@ class Guard:
         if not self.started:
             self.options.check_globs([path for path, _ in inputs], [path for path, _ in outputs])
             self.started = True
-            count = len(self.options.rules.select(outputs))
+            count = len(self.options.selection.select(outputs))
             message = f"Guarding {self.options.name}: {count} float leaves."
             # Nothing in the code shows that the switch is on, so its line must be seen.
             is_news = self.options.from_switch and self.options.name not in started

@@ -94,7 +94,7 @@ def _symptoms(call: Call, arrays: tuple[ArraySummary, ...]) -> Hashable:
     """What can be seen of a fault without a replay."""
     bad_inputs = None
     with contextlib.suppress(Exception):  # they only sharpen the picture
-        inputs = call.rules.select(call.surviving_inputs())
+        inputs = call.selection.select(call.surviving_inputs())
         alive = [(path, leaf) for path, leaf in inputs if not statistics.is_deleted(leaf)]
         bad_inputs = tuple(path for path, leaf in alive if not kernels.is_finite(leaf))
     return tuple((a.path, bool(a.nan)) for a in arrays), bad_inputs, call.boundary_failure()

@@ -42,7 +42,9 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         readings = meter.run(
             program,
             [jnp.asarray(value) for value in trace.input_values(inputs)],
-            lambda i, output: bad.extend(options.rules.confirm([(trace.output_paths[i], output)])),
+            lambda i, output: bad.extend(
+                options.selection.confirm([(trace.output_paths[i], output)])
+            ),
         )
     by_line: dict[Any, dict[Op, Reading]] = collections.defaultdict(dict)
     for op, reading in readings.items():
