@@ -18,12 +18,12 @@ import numpy as np
 
 from nanguard import _settings
 from nanguard._arrays import statistics
-from nanguard._diagnosis.blame import brief
 from nanguard._errors import NanguardError, NumericalInstabilityException, UsageError, nearest
 from nanguard._inline.pending import sync
 from nanguard._render import page
 from nanguard._tools import switch
 from nanguard._tools.bundles import load_bundle
+from nanguard._trouble import brief
 from nanguard._version import __version__
 from nanguard.report import ArraySummary
 

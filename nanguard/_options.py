@@ -1,65 +1,124 @@
-"""The options of `watch`, checked once, when a function is decorated."""
+"""The options of `watch` and `enable`: each is declared here, once, and checked when given."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from nanguard import _settings
 from nanguard._arrays import naming
 from nanguard._arrays.screening import Selection
-from nanguard._errors import UsageError, nearest
+from nanguard._errors import Inputs, UsageError, nearest
+from nanguard._events import emitting, files
+from nanguard._events.logs import Logger
 from nanguard._program import boundaries
+from nanguard._trouble import warn
 from nanguard.report import Report
 
 
-class Given(TypedDict, total=False):
-    """The keywords of `watch` and `enable`."""
-
-    name: str | None
-    on_error: Literal["raise", "warn", "skip", "debug"] | Callable[[Report], object]
-    at: str | Sequence[str]
-    via: Literal["callback", "checkify"]
-    ignore: str | Sequence[str]
-    allow_inf: bool | str | Sequence[str]
-    lag: int
-    keep_inputs: Literal["auto"] | bool
-    step: Callable[..., Any] | None
-    state: Mapping[str, str] | None
-    max_skips: int
-    bundle_dir: str | os.PathLike[str] | None
-    history: int
-    diagnose_timeout: float
-    logger: Any
+def _option(default: Any, accepts: Callable[[Any], object], expected: str, **more: Any) -> Any:
+    """`variable` is the environment's default for the option, and `tidy` its standard form."""
+    metadata = {"accepts": accepts, "expected": expected, **more}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
-    name: str | None = None
-    on_error: Any = "raise"
-    at: tuple[str, ...] = ()
-    via: str = "callback"
-    ignore: tuple[str, ...] = ()
-    allow_inf: bool | tuple[str, ...] = False
-    lag: int = 0
-    keep_inputs: str | bool = "auto"
-    step: Callable[..., Any] | None = None
-    state: Mapping[str, str] | None = None
-    max_skips: int = 10
-    bundle_dir: str | None = None
-    history: int = 0
-    diagnose_timeout: float = 120
-    logger: Any = None
-    # Globs from the environment or `enable` serve many functions, and need not match in each.
-    must_match: frozenset[str] = frozenset()
+def _choice(*choices: object) -> Any:
+    return _option(
+        choices[0],
+        lambda value: (type(value), value) in [(type(choice), choice) for choice in choices],
+        "one of " + ", ".join(map(repr, choices)),
+    )
+
+
+def _count(default: int) -> Any:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, numbers.Integral) and type(value) is not bool and int(value) >= 0
+
+    return _option(default, accepts, "a whole number, 0 or more", tidy=int)
+
+
+def _strings(default: tuple[()] | bool, **more: Any) -> Any:
+    def accepts(value: object) -> bool:
+        is_flag = isinstance(value, bool) and isinstance(default, bool)
+        return is_flag or (isinstance(value, Sequence | set | frozenset) and _are_strings(*value))
+
+    def tidy(value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value if type(value) is bool else (*value,)
+
+    return _option(default, accepts, "a string, or a list of strings", tidy=tidy, **more)
+
+
+def _are_strings(*values: object) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Keywords:
+    """What users may pass. `watch` takes its signature from here, and says what each means."""
+
+    name: str | None = _option(None, _are_strings, "a string")
+    on_error: Literal["raise", "warn", "skip", "debug"] | Callable[[Report], object] = _option(
+        "raise",
+        lambda value: callable(value) or (_are_strings(value) and value in _settings.POLICIES),
+        f"one of {_settings.POLICIES}, or a function of the report",
+        variable=_settings.ON_ERROR,
+    )
+    at: Sequence[str] = _strings(())
+    via: Literal["callback", "checkify"] = _choice("callback", "checkify")
+    ignore: Sequence[str] = _strings((), variable=_settings.IGNORE)
+    allow_inf: bool | Sequence[str] = _strings(False, variable=_settings.ALLOW_INF)
+    lag: int = _count(0)
+    keep_inputs: Literal["auto"] | bool = _choice("auto", True, False)
+    step: Callable[..., Any] | None = _option(
+        None, callable, "a function of the step's arguments that returns its number"
+    )
+    state: Mapping[str, str] | None = _option(
+        None,
+        lambda value: isinstance(value, Mapping) and _are_strings(*value, *value.values()),
+        'argument paths and their results: {"state": "return[0]"}',
+    )
+    max_skips: int = _count(10)
+    bundle_dir: str | os.PathLike[str] | None = _option(
+        None,
+        lambda value: isinstance(value, str | os.PathLike),
+        "the path or URL of a folder",
+        variable=_settings.BUNDLE_DIR,
+        tidy=files.path_or_url,
+    )
+    history: int = _count(0)
+    diagnose_timeout: float = _option(
+        120,
+        lambda value: value is None or (isinstance(value, int | float) and value >= 0),
+        "a number of seconds, 0 or more",
+        tidy=lambda value: math.inf if value is None else value,
+    )
+    logger: Logger | None = _option(
+        None, lambda value: hasattr(value, "error"), "a structlog or stdlib logger"
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Keywords):
+    """The keywords after they have been checked, and where they came from.
+
+    Attributes:
+        must_match: The options whose globs must each match a leaf. Globs from the environment or
+            from `enable` serve many functions, and need not match in each.
+        from_switch: Whether the global switch, and no `watch`, guards the function.
+    """
+
+    name: str = ""
+    must_match: tuple[str, ...] = ()
     from_switch: bool = False
 
-    @property
+    @functools.cached_property
     def selection(self) -> Selection:
         return Selection(self.ignore, self.allow_inf)
 
@@ -67,49 +126,57 @@ class Options:
     def stops(self) -> bool:
         return self.on_error in ("raise", "debug")
 
-    def as_step(self, answer: Any) -> int | None:
-        """What `step=` gave, or raised, as a number. Its mistakes must not hide a failure."""
+    def named_after(self, fn: object) -> "Options":
+        return dataclasses.replace(self, name=self.name or naming.name_of(fn))
+
+    def emit(self, event: str, message: str, **fields: Any) -> None:
+        """Emit an event about the watched function."""
+        emitting.emit(event, message, **{"function": self.name, **fields}, logger=self.logger)
+
+    def ask_step(self, arguments: Inputs) -> object:
+        """What `step=` gives, or raises, for these arguments."""
+        try:
+            answer = self.step(*arguments[0], **arguments[1]) if self.step else None
+            return jnp.copy(answer) if isinstance(answer, jax.Array) else answer  # if donated
+        except Exception as error:
+            return error
+
+    def as_step(self, answer: object) -> int | None:
+        """An answer of `ask_step` as a number. Mistakes in `step=` must not hide a failure."""
         try:
             if isinstance(answer, Exception):
                 raise answer
             return None if answer is None else int(np.asarray(answer).flat[0])  # pmap replicates it
         except Exception as error:
-            warnings.warn(f"step= of {self.name} gave no number: {error!r}", stacklevel=1)
+            warn(f"step= of {self.name} gave no number: {error!r}")
             return None
-
-    def check_globs(self, input_paths: Sequence[str], output_paths: Sequence[str | None]) -> None:
-        outputs = [path for path in output_paths if path is not None]
-        everything = [*outputs, *input_paths]
-        checked = everything if "inputs" in self.at else outputs
-        for option, paths in (("ignore", checked), ("allow_inf", everything)):
-            globs = getattr(self, option) if option in self.must_match else ()
-            for glob in () if isinstance(globs, bool) else globs:
-                if not any(naming.matches(path, [glob]) for path in paths):
-                    raise UsageError(
-                        f"{option}={glob!r} matches no checked leaf of {self.name}. "
-                        f"Nearest: {nearest(glob, paths)}."
-                    )
 
 
 def parse(given: Mapping[str, Any]) -> Options:
     _settings.validate()
-    for key in given:
-        if key not in _PARSERS:
-            choices = nearest(key, _PARSERS, most=len(_PARSERS))
-            raise UsageError(f"watch has no option {key!r}. Its options, nearest first: {choices}.")
-    defaults = {
-        "on_error": _settings.ON_ERROR.read(),
-        "ignore": _settings.IGNORE.read(),
-        "allow_inf": _settings.ALLOW_INF.read(),
-        "bundle_dir": _settings.BUNDLE_DIR.read(),
+    fields = {field.name: field for field in dataclasses.fields(Keywords)}
+    values = {
+        k: f.metadata["variable"].read() for k, f in fields.items() if "variable" in f.metadata
     }
-    values = {key: _PARSERS[key](key, value) for key, value in {**defaults, **given}.items()}
-    options = Options(**values, must_match=frozenset(given))
+    for key, value in (values | dict(given)).items():
+        if key not in fields:
+            choices = nearest(key, fields, most=len(fields))
+            raise UsageError(f"watch has no option {key!r}. Its options, nearest first: {choices}.")
+        declared = fields[key].metadata
+        if value is None and fields[key].default is None:
+            values.pop(key, None)
+        elif declared["accepts"](value):
+            values[key] = declared.get("tidy", lambda value: value)(value)
+        else:
+            raise UsageError(f"{key}={value!r} is not valid. Use {declared['expected']}.")
+    options = Options(**values, must_match=tuple(sorted(given.keys() & {"ignore", "allow_inf"})))
     _refuse_conflicts(options)
     return options
 
 
 def _refuse_conflicts(options: Options) -> None:
+    for selector in options.at:
+        boundaries.validate(selector)
     skips = options.on_error == "skip"
     if skips and options.lag:
         raise UsageError(
@@ -119,92 +186,4 @@ def _refuse_conflicts(options: Options) -> None:
     if skips and options.keep_inputs is False:
         raise UsageError('on_error="skip" returns the inputs, so it needs keep_inputs="auto".')
     if options.state is not None and not skips:
-        raise UsageError(
-            'state= says what on_error="skip" restores. Pass that too, or drop state=.'
-        )
-
-
-def _refuse(key: str, value: Any, expected: str) -> UsageError:
-    return UsageError(f"{key}={value!r} is not valid. Use {expected}.")
-
-
-def _optional(accepts: Callable[[Any], bool], expected: str) -> Callable[[str, Any], Any]:
-    def parser(key: str, value: Any) -> Any:
-        if value is not None and not accepts(value):
-            raise _refuse(key, value, expected)
-        return value
-
-    return parser
-
-
-def _choice(*choices: Any) -> Callable[[str, Any], Any]:
-    def parser(key: str, value: Any) -> Any:
-        if not any(type(value) is type(choice) and value == choice for choice in choices):
-            raise _refuse(key, value, "one of " + ", ".join(map(repr, choices)))
-        return value
-
-    return parser
-
-
-def _policy(key: str, value: Any) -> Any:
-    if not (callable(value) or (isinstance(value, str) and value in _settings.POLICIES)):
-        raise _refuse(key, value, f"one of {_settings.POLICIES}, or a function of the report")
-    return value
-
-
-def _strings(key: str, value: Any) -> tuple[str, ...]:
-    items = [value] if isinstance(value, str) else value
-    if not (
-        isinstance(items, Sequence | set | frozenset) and all(isinstance(x, str) for x in items)
-    ):
-        raise _refuse(key, value, "a string, or a list of strings")
-    return tuple(items)
-
-
-def _selectors(key: str, value: Any) -> tuple[str, ...]:
-    selectors = _strings(key, value)
-    for selector in selectors:
-        boundaries.validate(selector)
-    return selectors
-
-
-def _count(key: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
-        raise _refuse(key, value, "a whole number, 0 or more")
-    return int(value)
-
-
-def _seconds(key: str, value: Any) -> float:
-    if value is None:
-        return math.inf
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise _refuse(key, value, "a number of seconds, 0 or more")
-    return value
-
-
-def _folder(key: str, value: Any) -> str | None:
-    _optional(lambda path: isinstance(path, str | os.PathLike), "the path of a folder")(key, value)
-    return None if value is None else os.path.abspath(os.path.expanduser(value))
-
-
-def _is_path_map(value: Any) -> bool:
-    return isinstance(value, Mapping) and all(isinstance(x, str) for x in (*value, *value.values()))
-
-
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "name": _optional(lambda value: isinstance(value, str), "a string"),
-    "on_error": _policy,
-    "at": _selectors,
-    "via": _choice("callback", "checkify"),
-    "ignore": _strings,
-    "allow_inf": lambda key, value: value if isinstance(value, bool) else _strings(key, value),
-    "lag": _count,
-    "keep_inputs": _choice("auto", True, False),
-    "step": _optional(callable, "a function of the step's arguments that returns its number"),
-    "state": _optional(_is_path_map, 'argument paths and their results: {"state": "return[0]"}'),
-    "max_skips": _count,
-    "bundle_dir": _folder,
-    "history": _count,
-    "diagnose_timeout": _seconds,
-    "logger": _optional(lambda value: hasattr(value, "error"), "a structlog or stdlib logger"),
-}
+        raise UsageError('state= says what on_error="skip" restores. Pass that too, or drop it.')

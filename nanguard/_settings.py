@@ -3,11 +3,11 @@
 import dataclasses
 import os
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from nanguard._errors import UsageError, nearest
+from nanguard._trouble import warn
 
 _T = TypeVar("_T")
 
@@ -17,6 +17,8 @@ _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 @dataclasses.dataclass(frozen=True)
 class Setting(Generic[_T]):
+    """One environment variable. It is read when it is needed, never cached."""
+
     name: str
     kind: str
     parse: Callable[[str], _T]
@@ -163,8 +165,6 @@ def validate() -> None:
     for name in os.environ:
         if name.upper().startswith("NANGUARD") and name not in names:
             choices = nearest(name.upper(), names, most=len(names))
-            warnings.warn(
-                f"{name} is not a nanguard setting. Valid names: {choices}.", stacklevel=1
-            )
+            warn(f"{name} is not a nanguard setting. Valid names: {choices}.")
     for setting in ALL:
         setting.read()

@@ -1,21 +1,33 @@
 """The checks that users call: on values, in or out of `jax.jit`."""
 
 import functools
+import threading
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat, _settings
+from nanguard import _settings
 from nanguard._arrays import naming, screening, statistics
-from nanguard._errors import NumericalInstabilityException, StaticAssertionError, UsageError
-from nanguard._events import emitting
-from nanguard._inline import staging
-from nanguard._inline.staging import Check, Evidence
+from nanguard._arrays.predicates import as_array, read_refs
+from nanguard._compat import jits
+from nanguard._diagnosis import investigate
+from nanguard._errors import (
+    CannotReplay,
+    NumericalInstabilityException,
+    StaticAssertionError,
+    UsageError,
+)
+from nanguard._failure import Failure, Replay
+from nanguard._inline import enclosure, primitive
+from nanguard._inline.check import Check, Received
+from nanguard._options import Options
 from nanguard._program import source_lines
 from nanguard._render import text
-from nanguard._reporting import new_report
+from nanguard._trouble import hides_frames
+from nanguard._watch.policy import Policy
 from nanguard.report import ArraySummary, Frame
 
 __all__ = ["check", "check_finite", "inspect", "static_assert", "summarize"]
@@ -24,6 +36,7 @@ _T = TypeVar("_T")
 _STRICT = screening.Selection()
 
 
+@hides_frames
 def check_finite(x: _T, op_context: str = "") -> _T:
     """Return `x`, or raise if any float or complex leaf of it holds NaN or Inf.
 
@@ -41,21 +54,19 @@ def check_finite(x: _T, op_context: str = "") -> _T:
     if _settings.checks_are_off():
         return x
     leaves = _STRICT.select(_contents(x))
-    report = functools.partial(_raise_not_finite, source_lines.caller(), str(op_context))
-    traced = [(path, leaf) for path, leaf in leaves if isinstance(leaf, jax.core.Tracer)]
-    concrete = [(path, leaf) for path, leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
-    if _compat.is_top_level():
-        if not _STRICT.passes(concrete):
-            report(Evidence(_STRICT.confirm(concrete), [], []))
-    elif arrays := _STRICT.confirm(concrete):
-        report(Evidence(arrays, [], []))
+    context, respond = str(op_context), _responder()
+    traced = dict(leaf for leaf in leaves if isinstance(leaf[1], jax.core.Tracer))
+    concrete = [(path, leaf) for path, leaf in leaves if path not in traced]
+    may_be_bad = not (jits.is_top_level() and _STRICT.passes(concrete))
+    if may_be_bad and (arrays := _STRICT.confirm(concrete)):
+        respond(Received(context, arrays))
     if traced:
-        paths, values = zip(*traced, strict=True)
-        failed = ~jnp.isfinite(_STRICT.screen(traced))
-        staging.emit(Check(str(op_context), paths, report, _STRICT), failed, values)
+        failed = ~jnp.isfinite(_STRICT.screen(traced.items()))
+        primitive.emit(Check(context, list(traced), respond, _STRICT), failed, [*traced.values()])
     return x
 
 
+@hides_frames
 def check(predicate: Any, message: str, /, **values: Any) -> None:
     """Assert at run time, in or out of `jax.jit`, that every element of `predicate` is true.
 
@@ -69,19 +80,18 @@ def check(predicate: Any, message: str, /, **values: Any) -> None:
     """
     if _settings.checks_are_off():
         return
-    if getattr(statistics.as_array(predicate), "dtype", None) != np.bool_:
+    if getattr(as_array(predicate), "dtype", None) != np.bool_:
         raise UsageError(
             f"check needs a boolean predicate, such as `x > 0`, and got {_describe(predicate)}."
         )
     leaves = [leaf for name, value in values.items() for leaf in _contents(value, name)]
-    arrays = [(path, leaf) for path, leaf in leaves if _is_numeric(leaf)]
-    fixed = [f"{path} = {leaf}" for path, leaf in leaves if not _is_numeric(leaf)]
-    paths, operands = [path for path, _ in arrays], [leaf for _, leaf in arrays]
-    report = functools.partial(_raise_assertion, source_lines.caller(), str(message), fixed)
-    assertion = Check(str(message), paths, report, None, describe=functools.partial(_show, fixed))
-    staging.emit(assertion, ~jnp.all(predicate), operands)
+    arrays = dict(leaf for leaf in leaves if _is_numeric(leaf[1]))
+    remarks = [f"{path} = {leaf}" for path, leaf in leaves if path not in arrays]
+    assertion = Check(str(message), list(arrays), _responder(), None, remarks=remarks)
+    primitive.emit(assertion, ~jnp.all(predicate), list(arrays.values()))
 
 
+@hides_frames
 def static_assert(condition: Any, message: str = "") -> None:
     """Assert while tracing, on shapes, dtypes and static arguments. It costs nothing at run time.
 
@@ -115,11 +125,11 @@ def inspect(x: Any) -> str:
 
 
 def _contents(tree: Any, root: str = "x") -> naming.NamedLeaves:
-    return statistics.read_refs(naming.named_leaves(root, tree))
+    return read_refs(naming.named_leaves(root, tree))
 
 
 def _is_array(leaf: Any) -> bool:
-    return statistics.as_array(leaf) is not None
+    return as_array(leaf) is not None
 
 
 def _is_numeric(leaf: Any) -> bool:
@@ -131,27 +141,34 @@ def _describe(value: Any) -> str:
     return f"dtype {value.dtype}" if hasattr(value, "dtype") else type(value).__name__
 
 
-def _show(fixed: list[str], evidence: Evidence) -> str:
-    pairs = zip(evidence.arrays, evidence.values, strict=True)
-    shown = [f"{summary.path} = {statistics.excerpt(value)}" for summary, value in pairs]
-    return "; ".join(shown + fixed) or "none were given"
+def _responder() -> Callable[[Received], None]:
+    return functools.partial(_respond, source_lines.caller(), threading.get_ident())
 
 
-def _raise_not_finite(caller: Frame, context: str, evidence: Evidence) -> None:
+def _respond(caller: Frame, traced_on: int, received: Received) -> None:
+    """Leave the failure to the watched function that is running, or else raise it."""
     reason = (
         f"check_finite at {text.place(caller.file, caller.line)} sees only the value. Put "
         "@nanguard.watch on the jitted function that computes it"
     )
-    _raise(caller, context, evidence, reason=reason)
 
+    def recover() -> Replay:
+        raise CannotReplay(reason)
 
-def _raise_assertion(caller: Frame, message: str, fixed: list[str], evidence: Evidence) -> None:
-    _raise(caller, message, evidence, verdict="assertion", reason=_show(fixed, evidence))
-
-
-def _raise(caller: Frame, context: str, evidence: Evidence, **fields: Any) -> None:
-    context = staging.join_context(context, evidence.note)
-    report = new_report(function=caller.function, context=context, arrays=evidence.arrays, **fields)
-    emitting.emit_report("nanguard.failure", report)
-    emitting.flush()
-    raise NumericalInstabilityException(report)
+    failure = Failure(
+        function=caller.function,
+        arrays=received.arrays,
+        recover=recover,
+        boundary=received.context,
+        lane=received.lane,
+        assertion=received.assertion,
+    )
+    around = enclosure.innermost(traced_on)
+    if around is None or around.trace is not None:
+        Policy().respond(failure, Options(name=caller.function))
+    elif around.stops:
+        around.failed = received
+        around.stop = NumericalInstabilityException(investigate.undiagnosed(failure, reason))
+        raise around.stop
+    else:
+        around.failed = around.failed or received

@@ -92,12 +92,16 @@ def test_check_refuses_a_predicate_that_is_not_boolean():
         nanguard.check(jnp.ones(2), "oops")
 
 
-def test_check_finite_under_a_watch_is_diagnosed_and_needs_no_callback():
+def test_check_finite_under_a_watch_is_diagnosed_and_needs_no_callback(monkeypatch, tmp_path):
     def step(x):
         return jnp.argmax(nanguard.check_finite(logarithm(x), "logits"))
 
+    monkeypatch.setenv("NANGUARD_DUMP", str(tmp_path))
     watched = nanguard.watch(jax.jit(step))
     assert watched(GOOD) == 3
+    (folder,) = tmp_path.iterdir()
+    assert "callback" in (folder / "before.stablehlo").read_text().split("#loc")[0]
+    assert "custom-call" not in (folder / "optimized.hlo").read_text()
     report = failure(watched, BAD).report
     assert report.context == "logits"
     assert_blames_culprit(report)

@@ -51,7 +51,7 @@ def test_a_stdlib_logger_receives_json(caplog):
     assert json.loads(record.getMessage())["origin"]["primitive"] == "log"
 
 
-def test_a_broken_logger_does_not_hide_the_failure():
+def test_a_broken_logger_does_not_hide_the_failure(as_released):
     class Broken:
         def error(self, *args, **kwargs):
             raise OSError("disk full")
@@ -75,7 +75,9 @@ def test_the_failure_is_flushed_before_the_exception_leaves(add_sink):
     assert len(named(sink.flushed, "failure")) == 1
 
 
-def test_stuck_and_broken_sinks_stop_neither_training_nor_other_sinks(add_sink, tmp_path):
+def test_stuck_and_broken_sinks_stop_neither_training_nor_other_sinks(
+    add_sink, tmp_path, as_released
+):
     release = threading.Event()
     add_sink(lambda event: release.wait())
     add_sink(lambda event: 1 / 0)

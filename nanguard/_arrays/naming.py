@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 NamedLeaves = list[tuple[str, Any]]
 
@@ -18,7 +19,7 @@ def named_leaves(root: str, tree: Any) -> NamedLeaves:
 
 def _walk(root: str, tree: Any) -> Iterator[tuple[str, Any]]:
     try:
-        leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable)
+        leaves = jax.tree.leaves_with_path(tree, is_leaf=_is_named_whole)
     except (TypeError, ValueError):  # outside jit, a dict may have keys that JAX cannot sort
         items = tree.items() if isinstance(tree, dict) else ()
         for key, item in enumerate(tree) if isinstance(tree, list | tuple) else items:
@@ -26,14 +27,35 @@ def _walk(root: str, tree: Any) -> Iterator[tuple[str, Any]]:
         return
     for keys, leaf in leaves:
         path = root + jax.tree_util.keystr(keys)
-        if _is_nnx_variable(leaf):  # its one child is `.value`, which users do not write
+        if is_nnx_variable(leaf):  # its one child is `.value`, which users do not write
             for inner_keys, inner in jax.tree.leaves_with_path(leaf):
                 yield path + jax.tree_util.keystr(inner_keys[1:]), inner
         else:
             yield path, leaf
 
 
-def _is_nnx_variable(node: Any) -> bool:
+def flatten(tree: Any, *, whole_variables: bool = False) -> tuple[list[Any], PyTreeDef]:
+    """As `jax.tree.flatten`, for anything that a plain function may take or return."""
+    is_leaf = _is_named_whole if whole_variables else _is_iterator
+    try:
+        return jax.tree.flatten(tree, is_leaf)
+    except (TypeError, ValueError):  # a dict whose keys JAX cannot sort stays whole
+        return jax.tree.flatten(tree, lambda node: is_leaf(node) or _has_odd_keys(node))
+
+
+def _has_odd_keys(node: object) -> bool:
+    return isinstance(node, dict) and set(map(type, node)) not in (set(), {str}, {int})
+
+
+def _is_iterator(node: object) -> bool:
+    return hasattr(type(node), "__next__")  # JAX warns of these, unless `is_leaf` claims them
+
+
+def _is_named_whole(node: object) -> bool:
+    return is_nnx_variable(node) or _is_iterator(node)
+
+
+def is_nnx_variable(node: Any) -> bool:
     return _is_nnx_variable_type(type(node))  # type: ignore[arg-type]
 
 
@@ -65,7 +87,7 @@ def argument_leaves(
 def with_leaves(root: str, tree: Any, replacements: Mapping[str, Any]) -> Any:
     """Copy a tree, replacing the leaves at the given paths."""
     leaves = [replacements.get(path, leaf) for path, leaf in _walk(root, tree)]
-    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    return jax.tree.unflatten(flatten(tree)[1], leaves)
 
 
 def with_argument_leaves(
@@ -79,13 +101,26 @@ def with_argument_leaves(
     return tuple(values[: len(args)]), dict(zip(sorted(kwargs), values[len(args) :], strict=True))
 
 
-def assign_in_place(root: str, tree: Any, replacements: Mapping[str, Any]) -> None:
+def with_outputs(
+    fn: Callable[..., Any],
+    result: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    replacements: Mapping[str, Any],
+) -> Any:
+    """Replace a call's outputs by path: in a copy of its result, and in its arguments in place."""
+    for name, argument in named_arguments(fn, args, kwargs):
+        _assign_in_place(name, argument, replacements)
+    return with_leaves("return", result, replacements)
+
+
+def _assign_in_place(root: str, tree: Any, replacements: Mapping[str, Any]) -> None:
     """Set the contents of the Refs and NNX variables at the given paths."""
-    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx_variable):
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_named_whole):
         path = root + jax.tree_util.keystr(keys)
         if path in replacements and isinstance(leaf, jax.Ref):
             leaf[...] = replacements[path]
-        elif path in replacements and _is_nnx_variable(leaf):
+        elif path in replacements and is_nnx_variable(leaf):
             leaf.set_value(replacements[path])
 
 
@@ -104,3 +139,17 @@ def _pattern(glob: str) -> re.Pattern[str]:
     body = re.escape(glob).replace(r"\*", ".*").replace(r"\?", ".")
     either_quote = re.sub("['\"]", "['\"]", body)
     return re.compile(either_quote + r"(?:$|[.\[/])", re.DOTALL)
+
+
+def globals_of(fn: Any) -> dict[str, Any]:
+    """The globals of the module that defines the function, under all its wrappers."""
+    while isinstance(fn := inspect.unwrap(fn), functools.partial):
+        fn = fn.func
+    return getattr(fn, "__globals__", {})
+
+
+def name_of(fn: Any) -> str:
+    if name := getattr(fn, "__qualname__", None):
+        return str(name)
+    inner = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
+    return getattr(fn, "__name__", type(fn).__qualname__) if inner is None else name_of(inner)

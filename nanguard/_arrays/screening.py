@@ -4,12 +4,13 @@ An exact screen is also finite whenever they all are. The other kind is three ti
 can trip on finite values whose sum overflows.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays import naming, statistics
+from nanguard._arrays.predicates import is_deleted, is_inexact
 from nanguard.report import ArraySummary
 
 # The screen is a sum, because `max` can drop NaN. Scaled down, finite values cannot overflow it.
@@ -35,11 +37,11 @@ _let_others_run = getattr(os, "sched_yield", lambda: None)
 class Selection:
     """Which leaves are checked, and where Inf is legal."""
 
-    ignore: tuple[str, ...] = ()
-    allow_inf: bool | tuple[str, ...] = False
+    ignore: Sequence[str] = ()
+    allow_inf: bool | Sequence[str] = False
 
     def checks(self, path: str | None, leaf: Any) -> bool:
-        if path is None or not statistics.is_inexact(leaf) or _is_unreduced(leaf):
+        if path is None or not is_inexact(leaf) or _is_unreduced(leaf):
             return False
         return not naming.matches(path, self.ignore)
 
@@ -72,7 +74,7 @@ class Selection:
         by_devices: dict[Any, list[tuple[Any, bool]]] = {}
         screens: list[Any] = []
         for path, leaf in self.select(leaves):
-            if statistics.is_deleted(leaf):
+            if is_deleted(leaf):
                 continue
             if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != "pinned_host":
                 place = getattr(leaf.sharding, "mesh", leaf.sharding)
@@ -153,3 +155,18 @@ def _sum(parts: list[jax.Array], scaled: bool) -> jax.Array:
 def _add(totals: list[jax.Array]) -> jax.Array:
     dtype = np.result_type(*{x.dtype for x in totals})
     return functools.reduce(lax.add, [lax.convert_element_type(x, dtype) for x in totals])
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Suspend the user's strictness settings, which nanguard's own arithmetic would trip."""
+    with (
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        np.errstate(all="ignore"),
+    ):
+        yield

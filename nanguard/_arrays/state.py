@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays import naming, statistics
+from nanguard._arrays import naming
+from nanguard._arrays.predicates import as_array, is_inexact, is_key
 from nanguard._errors import UsageError, nearest
 
 Structure = tuple[tuple[str, tuple[int, ...], str], ...]  # each leaf's subpath, shape and dtype
@@ -46,7 +47,7 @@ def restored(
         new, old = outputs[output], _typed_like(outputs[output], inputs[argument])
         if not _moves_on(output, argument, outputs):
             values[output] = old
-        elif statistics.is_inexact(new):
+        elif is_inexact(new):
             values[output] = jnp.where(jnp.isfinite(new), new, old)
     return values
 
@@ -70,7 +71,7 @@ def prefixes(path: str) -> list[str]:
 def structures(leaves: Iterable[tuple[Any, Any]]) -> dict[str, Structure]:
     found = collections.defaultdict(list)
     for path, leaf in leaves:
-        if statistics.as_array(leaf) is None:
+        if as_array(leaf) is None:
             continue
         shape = tuple(np.shape(leaf))
         for prefix in prefixes(path):
@@ -80,13 +81,9 @@ def structures(leaves: Iterable[tuple[Any, Any]]) -> dict[str, Structure]:
 
 def _kind(leaf: Any) -> str:
     """Width is left out: a state may start as Python numbers, or in float64 on the host."""
-    dtype = statistics.as_array(leaf).dtype
+    dtype = as_array(leaf).dtype
     return (
-        "float"
-        if statistics.is_inexact(leaf)
-        else "int"
-        if jnp.issubdtype(dtype, jnp.integer)
-        else str(dtype)
+        "float" if is_inexact(leaf) else "int" if jnp.issubdtype(dtype, jnp.integer) else str(dtype)
     )
 
 
@@ -157,13 +154,13 @@ def _covered(path: str, subtrees: set[str]) -> bool:
 
 
 def _is_weak(leaf: Any) -> bool:
-    is_float = statistics.is_inexact(leaf) and not isinstance(leaf, np.ndarray | np.generic)
+    is_float = is_inexact(leaf) and not isinstance(leaf, np.ndarray | np.generic)
     return is_float and not np.shape(leaf) and jax.typeof(leaf).weak_type
 
 
 def _moves_on(output: str, argument: str, leaves: Mapping[str, Any]) -> bool:
-    leaf = statistics.as_array(leaves[output])
-    if statistics.is_key(leaf):
+    leaf = as_array(leaves[output])
+    if is_key(leaf):
         return True
     if leaf.dtype == np.uint32 and (leaf.shape[-1:] == (2,) or _RANDOM.search(argument)):
         return True

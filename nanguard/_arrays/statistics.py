@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,31 +11,11 @@ from jax.experimental import multihost_utils
 
 from nanguard._arrays import measuring
 from nanguard._arrays.measuring import Moments
+from nanguard._arrays.predicates import as_array, is_deleted, is_on_device, raw
 from nanguard.report import ArraySummary, Shard
 
 _DEVICES_NAMED = 4
 _EXCERPT_SIZE = 64
-
-
-def as_array(leaf: Any) -> Any:
-    """Return something with a shape and a dtype, or None if the leaf is no number or array."""
-    if isinstance(leaf, bool | int | float | complex | np.generic):
-        leaf = np.asarray(leaf)
-    return leaf if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else None
-
-
-def read_refs(leaves: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """Replace each Ref among some named leaves with its contents."""
-    return [(path, leaf[...] if isinstance(leaf, jax.Ref) else leaf) for path, leaf in leaves]
-
-
-def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def raw(array: Any) -> Any:
-    """A PRNG key's bits; any other array as it is."""
-    return jax.random.key_data(array) if is_key(array) else array
 
 
 def excerpt(array: Any) -> str:
@@ -47,27 +26,6 @@ def excerpt(array: Any) -> str:
     if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
         values = values.astype(np.float32)  # numpy cannot format bfloat16 or float8
     return np.array2string(values, threshold=_EXCERPT_SIZE, edgeitems=3, max_line_width=100)
-
-
-def is_inexact(leaf: Any) -> bool:
-    """Whether the leaf's type is float or complex."""
-    dtype = getattr(leaf, "dtype", None)
-    if isinstance(dtype, np.dtype):
-        return jnp.issubdtype(dtype, jnp.inexact)
-    return isinstance(leaf, float | complex)
-
-
-def is_deleted(leaf: Any) -> bool:
-    return _is_on_device(leaf) and leaf.is_deleted()
-
-
-def is_in_host_memory(array: Any) -> bool:
-    """Whether numpy can read the whole array without a copy."""
-    if not isinstance(array, jax.Array):
-        return True
-    devices: list[Any] = list(array.sharding.device_set)
-    is_host = devices[0].platform == "cpu" or array.sharding.memory_kind == "pinned_host"
-    return is_host and len(devices) == 1
 
 
 def device_name(device: Any) -> str:
@@ -84,7 +42,7 @@ def summarize_leaf(path: str, leaf: Any) -> ArraySummary:
         dtype=str(array.dtype),
         residency=residency(array),
     )
-    has_values = isinstance(array, np.ndarray) or (_is_on_device(array) and not array.is_deleted())
+    has_values = isinstance(array, np.ndarray) or (is_on_device(array) and not array.is_deleted())
     if not (has_values and (array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number))):
         return summary
     with jax.ensure_compile_time_eval(), jax.debug_nans(False), jax.debug_infs(False):
@@ -118,7 +76,7 @@ def unravel(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
 def residency(array: Any) -> str:
     if isinstance(array, np.ndarray):
         return "host"
-    if not _is_on_device(array):
+    if not is_on_device(array):
         return "abstract"
     if array.is_deleted():
         return "deleted"
@@ -134,10 +92,6 @@ def residency(array: Any) -> str:
     if sharding.memory_kind not in (None, "device"):
         parts.append(sharding.memory_kind)
     return " ".join(parts)
-
-
-def _is_on_device(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
 def _with_shards(summary: ArraySummary, array: Any) -> ArraySummary:

@@ -10,13 +10,14 @@ import shutil
 import tempfile
 import time
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
-from nanguard import _compat, _settings
+from nanguard import _settings
 from nanguard._errors import BundleError
 from nanguard._events import files
+from nanguard._events.emitting import process_index
 
 FORMAT = 1
 MOST_BUNDLES = 20
@@ -30,17 +31,35 @@ _SPARE_DISK = 256 << 20  # left free, so that the user's checkpoint may still fi
 _TEXT_ALLOWANCE = 64 << 20  # for the manifest and the jaxpr, on top of the size limit
 
 
+class Manifest(TypedDict, total=False):
+    """`manifest.json`, as the reference gives it. A part that is absent is named in `missing`."""
+
+    report: dict[str, Any]
+    exhibits: dict[str, Any]
+    x64: bool
+    ignore: Sequence[str]
+    allow_inf: bool | Sequence[str]
+    at: Sequence[str]
+    arrays: list[dict[str, Any]]
+    missing: dict[str, str]
+    inputs: list[tuple[str, int]]
+    operands: list[tuple[str, int]]
+    arguments: dict[str, Any]
+    jaxpr: str
+    program: dict[str, Any]
+
+
 def size_limit() -> int:
     return _settings.BUNDLE_LIMIT_MB.read() << 20
 
 
-def write(folder: str, name: str, manifest: Mapping[str, Any], blobs: Mapping[str, Any]) -> str:
+def write(folder: str, name: str, manifest: Manifest, blobs: Mapping[str, Any]) -> str:
     """Write a bundle that appears whole or not at all, and return its path."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
     if shutil.disk_usage(folder).free < sum(map(len, blobs.values())) + _SPARE_DISK:
         raise OSError(f"it would leave less than {_SPARE_DISK >> 20} MB free in {folder}")
     stamp = datetime.datetime.now(datetime.UTC).strftime("%Y%m%dT%H%M%S")
-    stem = f"{files.safe_name(name)}-{stamp}-p{_compat.process_index()}-{secrets.token_hex(4)}"
+    stem = f"{files.safe_name(name)}-{stamp}-p{process_index()}-{secrets.token_hex(4)}"
     path = Path(folder, f"{stem}.nanguard")
     descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=folder)  # for the owner only
     try:
@@ -72,7 +91,7 @@ def _prune(folder: Path) -> None:
         file.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, bytes]]:
+def read(path: str | os.PathLike[str]) -> tuple[Manifest, dict[str, bytes]]:
     """Return the manifest and every blob, each checked against its CRC."""
     try:
         with zipfile.ZipFile(path) as archive:

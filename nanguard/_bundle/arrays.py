@@ -10,8 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
-from nanguard import _compat
-from nanguard._arrays.statistics import is_key, raw
+from nanguard._arrays.predicates import is_key, raw
+from nanguard._compat import private
 
 Record = dict[str, Any]
 
@@ -53,7 +53,7 @@ def decode(record: Mapping[str, Any], data: bytes) -> Any:
     with jax.enable_x64(True):  # or 64-bit values would be cut short
         array = jax.device_put(values, _decode_sharding(record["sharding"]))
         if record["weak_type"]:
-            array = _compat.weakly_typed(array)
+            array = private("lax.lax._convert_element_type")(array, array.dtype, weak_type=True)
     return jax.random.wrap_key_data(array, impl=record["key"]) if record["key"] else array
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat
-from nanguard._arrays.statistics import is_key, raw
+from nanguard._arrays.predicates import is_key, raw
+from nanguard._compat import jits
 from nanguard._errors import BundleError
 
 
@@ -22,7 +22,7 @@ def serialize(step: Callable[..., Any], inputs: Sequence[Any]) -> tuple[bytes, i
         )
 
     def export(*platforms: str) -> tuple[bytes, int]:
-        exporter = jax.export.export(_compat.plain_jit(from_bits), platforms=platforms)
+        exporter = jax.export.export(jits.plain_jit(from_bits), platforms=platforms)
         exported = exporter(*map(raw, inputs))
         return bytes(exported.serialize()), exported.nr_devices
 
@@ -51,4 +51,4 @@ def run(artifact: bytes, inputs: Sequence[Any]) -> Any:
     if exported.nr_devices > 1 and not any(len(x.devices()) > 1 for x in values):
         mesh = jax.sharding.Mesh(np.array(jax.local_devices()[: exported.nr_devices]), "devices")
         placement["in_shardings"] = jax.NamedSharding(mesh, jax.P())
-    return _compat.plain_jit(exported.call, **placement)(*values)
+    return jits.plain_jit(exported.call, **placement)(*values)

@@ -1,60 +1,49 @@
 """Puts a failed call into a crash bundle."""
 
 import dataclasses
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from nanguard import _settings
-from nanguard._arrays import naming, statistics
+from nanguard._arrays import naming
+from nanguard._arrays.predicates import read_refs
+from nanguard._arrays.screening import undisturbed
 from nanguard._bundle import archive, arrays, exported, trees
-from nanguard._diagnosis.blame import brief, undisturbed
-from nanguard._errors import Inputs
-from nanguard._frameworks import adapters
+from nanguard._bundle.archive import Manifest
+from nanguard._errors import BundleError
+from nanguard._failure import Failure, Replay
 from nanguard._options import Options
 from nanguard._program import boundaries, listing, probes
-from nanguard._runners.call import Call
+from nanguard._trouble import Contained
 from nanguard.report import Report
 
 _LONGEST_JAXPR = 16 << 20
 
-_logger = logging.getLogger("nanguard")
 
-
-def save(
-    fn: Any, call: Call, options: Options, report: Report, operands: Sequence[Any]
-) -> str | None:
+def save(failure: Failure, options: Options, report: Report, operands: Sequence[Any]) -> str | None:
     """Return the bundle's path, or None. Whatever goes wrong here costs only the bundle."""
-    if options.bundle_dir is None:
-        return None
-    try:
-        with undisturbed():
-            manifest, blobs = _Contents(call, options).collect(fn, report, operands)
-        return archive.write(options.bundle_dir, report.function, manifest, blobs)
-    except (Exception, KeyboardInterrupt) as error:
-        _logger.warning("nanguard wrote no bundle to %s: %s", options.bundle_dir, brief(error))
-        return None
-
-
-class _TooLarge(Exception):
-    pass
+    if options.bundle_dir is not None:
+        with Contained(f"wrote no bundle to {options.bundle_dir}"), undisturbed():
+            manifest, blobs = _Contents(failure.recover, options).collect(report, operands)
+            return archive.write(str(options.bundle_dir), report.function, manifest, blobs)
+    return None
 
 
 @dataclasses.dataclass
 class _Contents:
-    call: Call
+    """Gathers a bundle's parts. An array that several of them hold is stored once."""
+
+    recover: Callable[[], Replay]
     options: Options
     leaves: list[Any] = dataclasses.field(default_factory=list)
     positions: dict[int, int] = dataclasses.field(default_factory=dict)
     blobs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def collect(
-        self, fn: Any, report: Report, operands: Sequence[Any]
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
+    def collect(self, report: Report, operands: Sequence[Any]) -> tuple[Manifest, dict[str, Any]]:
         """Each part that cannot be had is left out, with the reason."""
-        manifest: dict[str, Any] = {
+        manifest: Manifest = {
             "report": report.to_dict(),
             "exhibits": dict(report._exhibits),
             "x64": bool(jax.config.jax_enable_x64),  # type: ignore[attr-defined]
@@ -62,25 +51,24 @@ class _Contents:
             "allow_inf": self.options.allow_inf,
             "at": self.options.at,
             "missing": {},
+            "arrays": [],
         }
+        named_operands = [(f"operand[{i}]", x) for i, x in enumerate(operands)]
         parts = {
-            "inputs": lambda: self.add_named(self.call.inputs()),
-            "arguments": lambda: self.add_arguments(fn, self.call.arguments()),
-            "operands": lambda: self.add_named(
-                (f"operand[{i}]", x) for i, x in enumerate(operands)
-            ),
+            "inputs": lambda: self.add_named(self.recover().inputs),
+            "arguments": self.add_arguments,
+            "operands": lambda: self.add_named(named_operands),
             "jaxpr": self.add_jaxpr,
             "program": self.add_program,
         }
         for part, add in parts.items():
             kept = len(self.leaves)
-            try:
-                manifest[part] = add()
-            except Exception as error:
-                manifest["missing"][part] = brief(error).removeprefix("_TooLarge: ")
+            with Contained() as adding:
+                manifest[part] = add()  # type: ignore[literal-required]
+            if adding.reason:
+                manifest["missing"][part] = adding.reason
                 del self.leaves[kept:]
                 self.positions = {id(leaf): i for i, leaf in enumerate(self.leaves)}
-        manifest["arrays"] = []
         for position, leaf in enumerate(self.leaves):
             record, self.blobs[f"arrays/{position}"] = arrays.encode(leaf)
             manifest["arrays"].append(record)
@@ -92,27 +80,28 @@ class _Contents:
             self.leaves.append(leaf)
         return self.positions[id(leaf)]
 
-    def add_named(self, leaves: Any) -> list[tuple[str, int]]:
+    def add_named(self, leaves: naming.NamedLeaves) -> list[tuple[str, int]]:
         named = [(path, self.add_array(leaf)) for path, leaf in leaves]
         self.require_room(0)
         return named
 
-    def add_arguments(self, fn: Any, arguments: Inputs | None) -> dict[str, Any]:
+    def add_arguments(self) -> dict[str, Any]:
+        fn, arguments = self.recover().fn, self.recover().arguments
         if arguments is None:
-            raise LookupError("the global switch sees only a framework's own arguments")
-        tree = trees.Writer(self.add_array, adapters.globals_of(fn)).node(arguments)
-        leaves = statistics.read_refs(naming.argument_leaves(fn, *arguments))
+            raise BundleError("the global switch sees only a framework's own arguments")
+        tree = trees.Writer(self.add_array, naming.globals_of(fn)).node(arguments)
+        leaves = read_refs(naming.argument_leaves(fn, *arguments))
         numbers = [leaf for leaf in leaves if id(leaf[1]) in self.positions]
         return {"tree": tree, "leaves": self.add_named(numbers)}
 
     def add_jaxpr(self) -> str:
-        trace = self.call.trace()
+        trace = self.recover().trace()
         text = listing.jaxpr_text(trace.jaxpr, trace.argument_paths)
         self.blobs["jaxpr.txt"] = text.encode()[:_LONGEST_JAXPR]
         return "jaxpr.txt"
 
     def add_program(self) -> dict[str, Any]:
-        trace, selection = self.call.trace(), self.options.selection
+        trace, selection = self.recover().trace(), self.options.selection
         program = trace.for_replay
         found = boundaries.find(program, self.options.at, trace.input_paths, selection)
         outputs = zip(trace.output_paths, program.outputs, strict=True)
@@ -126,7 +115,7 @@ class _Contents:
                 results = jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *inputs)
             return [results[i] for i in checked], first != probes.NONE_FAILED
 
-        artifact, devices = exported.serialize(step, [leaf for _, leaf in self.call.inputs()])
+        artifact, devices = exported.serialize(step, self.recover().values)
         self.require_room(len(artifact))
         self.blobs["step.jaxexport"] = artifact
         return {"blob": "step.jaxexport", "devices": devices, "outputs": list(checked.values())}
@@ -135,4 +124,4 @@ class _Contents:
         size = sum(map(arrays.size_in_bytes, self.leaves)) + extra
         if size > archive.size_limit():
             limit = _settings.BUNDLE_LIMIT_MB
-            raise _TooLarge(f"{size >> 20} MB would pass {limit.name}={limit.read()}")
+            raise BundleError(f"{size >> 20} MB would pass {limit.name}={limit.read()}")

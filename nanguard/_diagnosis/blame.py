@@ -1,21 +1,22 @@
 """From a failed call to a verdict: replay op by op, then compiled, and say what they show."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
-from nanguard._arrays.screening import Selection
+from nanguard._arrays.screening import Selection, undisturbed
 from nanguard._diagnosis import hints, kernels, origin
 from nanguard._diagnosis.budget import Budget, OutOfTime
 from nanguard._diagnosis.search import Birth, ReturnsConstant, Search
 from nanguard._diagnosis.tagger import Targets
 from nanguard._errors import CannotReplay
+from nanguard._failure import Replay
+from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Op, Program, Var
 from nanguard._program.trace import Trace
+from nanguard._trouble import Contained
 from nanguard.report import Origin, TrailStep
 
 
@@ -43,60 +44,58 @@ class NotReproducible(CannotReplay):
 
 def explain(find: Callable[[], Finding]) -> Finding:
     """Run a diagnosis. However that ends, the user's failure is still reported."""
-    try:
-        with undisturbed():
+    with Contained() as search, undisturbed():
+        try:
             return find()
-    except NotReproducible as error:
-        hint = (
-            "A fault that comes and goes points to flaky hardware, or to a kernel that is not "
-            "deterministic. If it returns on the same device, take that device out of service."
+        except NotReproducible as error:
+            hint = (
+                "A fault that comes and goes points to flaky hardware, or to a kernel that is not "
+                "deterministic. If it returns on the same device, take that device out of service."
+            )
+            return Finding(verdict="not_reproducible", reason=str(error), hint=hint)
+        except CannotReplay as error:
+            return Finding(reason=str(error))
+        except KeyboardInterrupt:
+            return Finding(reason="diagnosis was interrupted")
+    return Finding(reason=f"nanguard's replay failed with {search.reason}")
+
+
+def is_finite_with(replay: Replay, selection: Selection, replacements: Mapping[str, Any]) -> bool:
+    """Run the call again with some inputs replaced, by path, and no effects."""
+    if replay.rerun is not None:
+        return replay.rerun(replacements)
+    trace = replay.trace()
+    inputs = [replacements.get(path, leaf) for path, leaf in replay.inputs]
+    return selection.passes(
+        zip(trace.output_paths, evaluate(trace.for_replay, inputs), strict=True)
+    )
+
+
+def confirm_repeatable(replay: Replay, selection: Selection) -> None:
+    """Raise if the step is finite when it runs again."""
+    if not replay.inputs_are_exact and is_finite_with(replay, selection, {}):
+        raise CannotReplay(
+            "the donated inputs could not be rebuilt exactly, and the step is finite on the "
+            "rebuilt ones. Pass keep_inputs=True"
         )
-        return Finding(verdict="not_reproducible", reason=str(error), hint=hint)
-    except CannotReplay as error:
-        return Finding(reason=str(error))
-    except KeyboardInterrupt:
-        return Finding(reason="diagnosis was interrupted")
-    except Exception as error:
-        return Finding(reason=f"nanguard's replay failed with {brief(error)}")
+    if replay.inputs_are_exact and replay.rerun is not None and replay.rerun({}):
+        raise NotReproducible(
+            f"the same step on the same inputs was finite when run again on {replay.devices}"
+        )
 
 
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Suspend the user's strictness settings, which nanguard's own arithmetic would trip."""
-    with (
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.disable_jit(False),
-        jax.transfer_guard("allow"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-    ):
-        yield
-
-
-def brief(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
-
-
-def blame(
-    trace: Trace,
-    inputs: Sequence[Any],
-    targets: Targets,
-    selection: Selection,
-    budget: Budget,
-    confirm_repeatable: Callable[[], None],
-) -> Finding:
-    """Find what made the targets bad. `confirm_repeatable` raises if the step is now finite."""
+def blame(replay: Replay, targets: Targets, selection: Selection, budget: Budget) -> Finding:
+    """Find what made the targets bad."""
     if not targets:
         return _CONSTANT
+    trace = replay.trace()
     legal_inf = [selection.allows_inf(path) for path in trace.input_paths]
-    search = Search(trace.for_replay, inputs, legal_inf, targets, budget)
+    search = Search(trace.for_replay, replay.values, legal_inf, targets, budget)
     try:
         if birth := search.run(compiled=False):
             return _finding(trace, search, birth)
         op_by_op_fails = search.reached_target
-        confirm_repeatable()
+        confirm_repeatable(replay, selection)
         birth = search.run(compiled=True) or _with_fused_products(search)
     except ReturnsConstant:
         return _CONSTANT
@@ -137,12 +136,12 @@ def _finding(trace: Trace, search: Search, birth: Birth) -> Finding:
         return Finding("input", None, found, trail, hints.for_input(found), birth, passed_on)
     assert isinstance(source, Op)
     found = origin.describe(birth, None)
-    if birth.written:
-        hint = hints.for_constant(found)
-    else:
-        differentiated = _differentiated(trace.for_replay, source)
-        values = origin.operand_values(birth)
-        hint = hints.for_operation(found, values, birth.result.dtype, differentiated)
+    hint = hints.for_constant(found) if birth.written else None
+    if not birth.written:
+        with Contained():
+            differentiated = _differentiated(trace.for_replay, source)
+            values = origin.operand_values(birth)
+            hint = hints.for_operation(found, values, birth.result.dtype, differentiated)
     return Finding("computed", None, found, trail, hint, birth, birth.written)
 
 

@@ -1,22 +1,27 @@
-"""From a call that failed the screen to its report."""
+"""From a `Failure` to its `Report`. Every verdict is reached here or in `blame`."""
 
-import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from nanguard import _compat
+import jax
+import jaxlib
+
 from nanguard._arrays import statistics
+from nanguard._arrays.screening import undisturbed
+from nanguard._compat import jits
 from nanguard._diagnosis import exhibits, hints, what_ifs
-from nanguard._diagnosis.blame import Finding, blame, explain, undisturbed
+from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Targets
 from nanguard._errors import CannotReplay
-from nanguard._inline import staging
+from nanguard._failure import Failure, Replay
+from nanguard._inline.check import join
 from nanguard._options import Options
 from nanguard._program import boundaries, probes
 from nanguard._program.ir import Var
-from nanguard._reporting import new_report
-from nanguard._runners.call import Call
+from nanguard._trouble import Contained
+from nanguard._version import __version__
 from nanguard.report import ArraySummary, Report, WhatIf
 
 _INEXACT = (
@@ -25,129 +30,146 @@ _INEXACT = (
 )
 
 
-class Investigation:
-    """`arrays` and `context` start as what the outputs show; a failed boundary replaces them."""
+def undiagnosed(failure: Failure, reason: str | None) -> Report:
+    """The report of what was seen, with no replay."""
+    return Report(
+        function=failure.function,
+        step=failure.step,
+        context=join(failure.boundary or "", failure.lane),
+        arrays=failure.arrays,
+        verdict="undiagnosed" if failure.assertion is None else "assertion",
+        reason=failure.assertion or reason,
+        history=failure.history,
+        environment={
+            "jax": jax.__version__,
+            "jaxlib": jaxlib.__version__,
+            "nanguard": __version__,
+            "backend": jax.default_backend(),
+            "process_index": jax.process_index(),
+        },
+    )
 
-    def __init__(
-        self, fn: Any, call: Call, options: Options, arrays: tuple[ArraySummary, ...]
-    ) -> None:
-        self.fn, self.call, self.options, self.arrays = fn, call, options, arrays
-        self.context = call.boundary_failure() or ""
-        self.finding = Finding()
+
+def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any]]:
+    """The report, and the operands of the operation that it blames."""
+    if failure.assertion is not None:
+        return undiagnosed(failure, None), []
+    investigation = _Investigation(failure, options)
+    with Budget(options.diagnose_timeout).announced(failure.function):
+        finding = explain(investigation.find)
+    report = dataclasses.replace(
+        undiagnosed(investigation.failure, finding.reason),
+        origin=finding.origin,
+        trail=finding.trail,
+        hint=investigation.hint(finding).strip() or None,
+        what_ifs=tuple(investigation.tried),
+    )
+    if investigation.failure.assertion is None:
+        report = dataclasses.replace(report, verdict=finding.verdict)
+    if finding.origin and finding.birth:
+        with Contained(), undisturbed():
+            shown = exhibits.collect(finding.origin, finding.birth.result)
+            report = dataclasses.replace(report, _exhibits=shown)
+    return report, finding.birth.operands if finding.birth else []
+
+
+def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
+    """If no arithmetic made the array's Inf: its path, and that of the argument it came from."""
+    investigation = _Investigation(dataclasses.replace(failure, arrays=(array,)), options)
+    finding = explain(lambda: investigation.of_outputs(failure.recover()))
+    source = [finding.origin.input] if finding.origin and finding.origin.input else []
+    return [array.path, *source] if finding.inf_was_given else []
+
+
+class _Investigation:
+    """One search for an origin.
+
+    Attributes:
+        failure: What was seen. If a boundary failed, the replay sees its values, and fills them in.
+        tried: The what-ifs that ran.
+    """
+
+    def __init__(self, failure: Failure, options: Options) -> None:
+        self.failure, self.options = failure, options
+        self.budget = Budget(options.diagnose_timeout)
         self.tried: list[WhatIf] = []
 
-    def run(self, step: int | None) -> Report:
-        with Budget(self.options.diagnose_timeout).announced(str(self.options.name)):
-            self.finding = explain(self._find)
-        finding = self.finding
-        return new_report(
-            function=self.options.name,
-            step=step,
-            context=staging.join_context(self.context, self.call.note),
-            arrays=self.arrays,
-            origin=finding.origin,
-            trail=finding.trail,
-            verdict=finding.verdict,
-            reason=finding.reason,
-            hint=self._hint().strip() or None,
-            what_ifs=tuple(self.tried),
-            _exhibits=self._exhibits(),
-        )
-
-    def inf_was_given(self) -> Finding | None:
-        """The finding, if the arrays hold only an Inf that no arithmetic made."""
-        budget = Budget(self.options.diagnose_timeout)
-        finding = explain(lambda: self._blame(self._output_targets(), budget))
-        return finding if finding.inf_was_given else None
-
-    def _find(self) -> Finding:
-        self.call.inputs()  # rewinding also saves the user's state, so the timeout starts after it
-        budget = Budget(self.options.diagnose_timeout)
-        if self.call.boundary_failure() is not None:
-            return self._find_at_boundary(budget)
-        if not self.arrays:
-            self.call.confirm_repeatable()
+    def find(self) -> Finding:
+        replay = self.failure.recover()
+        # Rewinding also saves the user's state, so the time starts after it.
+        self.budget = Budget(self.options.diagnose_timeout)
+        if self.failure.boundary is not None:
+            return self._of_boundary(replay)
+        if not self.failure.arrays:
+            confirm_repeatable(replay, self.options.selection)
             raise CannotReplay("the outputs were donated before the screen was read")
-        finding = self._blame(self._output_targets(), budget)
-        self.tried = what_ifs.run(self.fn, self.call, finding, budget)
+        finding = self.of_outputs(replay)
+        self.tried = what_ifs.run(replay, self.options.selection, finding, self.budget)
         return finding
 
-    def _blame(self, targets: Targets, budget: Budget) -> Finding:
-        inputs = [leaf for _, leaf in self.call.inputs()]
-        confirm = self.call.confirm_repeatable
-        return blame(self.call.trace(), inputs, targets, self.options.selection, budget, confirm)
-
-    def _output_targets(self) -> Targets:
-        trace, bad = self.call.trace(), {array.path for array in self.arrays}
+    def of_outputs(self, replay: Replay) -> Finding:
+        trace, bad = replay.trace(), {array.path for array in self.failure.arrays}
         if bad.isdisjoint(trace.output_paths):
             raise CannotReplay("the bad value is not one that JAX computed")
-        return {
+        targets = {
             atom: self.options.selection.allows_inf(path)
             for path, atom in zip(trace.output_paths, trace.for_replay.outputs, strict=True)
             if path in bad and isinstance(atom, Var)
         }
+        return self._blame(replay, targets)
 
-    def _find_at_boundary(self, budget: Budget) -> Finding:
-        trace, selection = self.call.trace(), self.options.selection
+    def _of_boundary(self, replay: Replay) -> Finding:
+        trace, selection = replay.trace(), self.options.selection
         found = boundaries.find(trace.for_replay, self.options.at, trace.input_paths, selection)
-        budget.check()
-        first = int(self._probe(found, None)[0])
-        if first == probes.NONE_FAILED:
-            self.call.confirm_repeatable()
+
+        def probe(capture: boundaries.Boundary | None) -> tuple[Any, list[Any]]:
+            def run(inputs: list[Any]) -> tuple[Any, list[Any]]:
+                paths = trace.input_paths
+                return probes.run(trace.for_replay, found, inputs, paths, selection, capture)[1:]
+
+            self.budget.check()
+            return (jits.plain_jit(run) if trace.compiled else run)(replay.values)
+
+        if (first := int(probe(None)[0])) == probes.NONE_FAILED:
+            confirm_repeatable(replay, selection)
             raise CannotReplay("the boundary does not fail in a replay")
         boundary = found[first]
-        values = self._probe(found, boundary)[1]
+        values = probe(boundary)[1]
         if boundary.check is None:
-            self.context = boundary.context
-            self.arrays = (statistics.summarize_leaf(boundary.path, values[0]),)
-            return self._blame(
-                dict.fromkeys(_variables(boundary.atoms), selection.allow_inf is True), budget
-            )
+            summary = statistics.summarize_leaf(boundary.path, values[0])
+            self._saw(boundary=boundary.context, arrays=(summary,))
+            variables = [atom for atom in boundary.atoms if isinstance(atom, Var)]
+            return self._blame(replay, dict.fromkeys(variables, selection.allow_inf is True))
         check = boundary.check.params["check"]
-        evidence = check.evidence(boundary.check.params["lanes"], values)
-        self.context = staging.join_context(check.context, evidence.note)
-        self.arrays = evidence.arrays
-        if check.describe is not None:
-            return Finding(verdict="assertion", reason=check.describe(evidence))
-        if not self.arrays:
+        seen = check.receive(boundary.check.params["lanes"], values)
+        lane = "" if seen.lane == self.failure.lane else seen.lane
+        self._saw(boundary=join(seen.context, lane), arrays=seen.arrays, assertion=seen.assertion)
+        if seen.assertion is not None:
+            return Finding()
+        if not seen.arrays:
             raise CannotReplay("an inner watch's boundary failed. Give at= to the outermost watch")
-        bad = {array.path for array in self.arrays}
+        bad = {array.path for array in seen.arrays}
         named = zip(check.paths, boundary.atoms[1:], strict=True)
         targets = {
-            x: check.selection.allows_inf(p) for p, x in named if p in bad and isinstance(x, Var)
+            x: check.selection.allows_inf(p) for p, x in named if p in bad and type(x) is Var
         }
-        return self._blame(targets, budget)
+        return self._blame(replay, targets)
 
-    def _probe(self, found: list[boundaries.Boundary], capture: Any) -> tuple[Any, list[Any]]:
-        trace = self.call.trace()
+    def _saw(self, **facts: Any) -> None:
+        self.failure = dataclasses.replace(self.failure, **facts)
 
-        def run(inputs: list[Any]) -> tuple[Any, list[Any]]:
-            paths, selection = trace.input_paths, self.options.selection
-            return probes.run(trace.for_replay, found, inputs, paths, selection, capture)[1:]
+    def _blame(self, replay: Replay, targets: Targets) -> Finding:
+        return blame(replay, targets, self.options.selection, self.budget)
 
-        inputs = [leaf for _, leaf in self.call.inputs()]
-        return _compat.plain_jit(run)(inputs) if trace.compiled else run(inputs)
-
-    def _exhibits(self) -> dict[str, Any]:
-        origin, birth = self.finding.origin, self.finding.birth
-        with contextlib.suppress(Exception), undisturbed():  # the report is whole without them
-            if origin and birth:
-                return exhibits.collect(origin, birth.result)
-        return {}
-
-    def _hint(self) -> str:
-        hint = self.finding.hint or ""
-        paths = [array.path for array in self.arrays]
-        only_inf = self.arrays and not any(array.nan for array in self.arrays)
-        if self.finding.inf_was_given and only_inf and not self.context:
+    def hint(self, finding: Finding) -> str:
+        hint, arrays = finding.hint or "", self.failure.arrays
+        paths = [array.path for array in arrays]
+        only_inf = arrays and not any(array.nan for array in arrays)
+        if finding.inf_was_given and only_inf and self.failure.boundary is None:
             hint += hints.for_legal_inf(paths)
-        if self.finding.origin is not None and not self.call.inputs_are_exact:
+        if finding.origin is not None and not self.failure.recover().inputs_are_exact:
             hint += _INEXACT
         if self.options.from_switch:
             leaves = f' or NANGUARD_IGNORE="{",".join(paths)}"' if 0 < len(paths) <= 3 else ""
             hint += f' To silence this report, set NANGUARD_EXCLUDE="{self.options.name}"{leaves}.'
         return hint
-
-
-def _variables(atoms: Sequence[Any]) -> list[Var]:
-    return [atom for atom in atoms if isinstance(atom, Var)]

@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat
-from nanguard._arrays import statistics
-from nanguard._arrays.statistics import is_inexact
+from nanguard._arrays.predicates import is_in_host_memory, is_inexact
+from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import rules, tagger, tags
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
@@ -57,7 +56,7 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], l
 
 
 def is_finite(value: Any) -> bool:
-    if statistics.is_in_host_memory(value):
+    if is_in_host_memory(value):
         return bool(np.isfinite(np.asarray(value)).all())
     return bool(np.asarray(_all_finite(value)))
 
@@ -77,7 +76,7 @@ def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]
 
 
 def _suits_numpy(array: Any) -> bool:
-    return array.size <= _SMALL and statistics.is_in_host_memory(array)
+    return array.size <= _SMALL and is_in_host_memory(array)
 
 
 _least = jax.jit(tags.least)
@@ -87,7 +86,7 @@ _all_finite = jax.jit(lambda value: jnp.isfinite(value).all())
 
 def _function(op: Op) -> _Function:
     is_small = all(getattr(x.aval, "size", 0) <= _SMALL for x in (*op.inputs, *op.outputs))
-    key = _compat.equation_key(op.eqn), op.substitute
+    key = jaxprs.equation_key(op.eqn), op.substitute
     try:
         hash(key)
     except TypeError:
@@ -100,6 +99,6 @@ def _kernels(function: _Function) -> _Kernels:
     op = dataclasses.replace(function.op, inputs=[])  # or the cache would keep constants alive
     hasty = function.is_small and jax.default_backend() == "cpu"
     jit = functools.partial(
-        _compat.plain_jit, compiler_options={"xla_backend_optimization_level": 0} if hasty else None
+        jits.plain_jit, compiler_options={"xla_backend_optimization_level": 0} if hasty else None
     )
     return _Kernels(jit(lambda xs: op.apply(xs)), jit(lambda xs, ys: rules.inherited(op, xs, ys)))

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard import _compat
-from nanguard._arrays.statistics import is_inexact
+from nanguard._arrays.predicates import is_inexact
+from nanguard._compat import jaxprs
 from nanguard._diagnosis import tags
 from nanguard._diagnosis.tags import CLEAN
 from nanguard._program.interpreter import Tagged
@@ -140,7 +140,7 @@ def _gathered(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
     # Filling with NaN for a bad index is a birth; an Inf that the caller chose is a constant.
     written = np.isinf(op.params["fill_value"] or 0)
     fill = tags.INF | tags.WRITTEN | tags.UNREAD if written else CLEAN
-    return _compat.bind(op.eqn, [full(operands[0]), operands[1].value], fill_value=fill)
+    return jaxprs.bind(op.eqn, [full(operands[0]), operands[1].value], fill_value=fill)
 
 
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")

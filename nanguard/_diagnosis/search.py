@@ -18,8 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard import _compat
-from nanguard._arrays.statistics import is_inexact, unravel
+from nanguard._arrays.predicates import is_inexact
+from nanguard._arrays.statistics import unravel
+from nanguard._compat import jaxprs
 from nanguard._diagnosis import kernels, rules, tags
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Tagger, Targets
@@ -288,7 +289,7 @@ class _Pass(Tagger):
             return self.staged(functools.partial(self.mapped, op), inputs)
         outer_axes = self.device_axes
         new: list[Var] = []
-        self.device_axes += _compat.manual_axes(op.eqn)
+        self.device_axes += jaxprs.manual_axes(op.eqn)
         body = self.noting(functools.partial(self.within, (op,), self.run, op.body), new)
         results, (least, captured) = self.map_over_devices(op, inputs, body)
         self.device_axes = outer_axes

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays.statistics import is_inexact
+from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis import rules, tags
 from nanguard._program.interpreter import Interpreter, Tagged
 from nanguard._program.ir import Const, Op, Var

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,39 +9,40 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard import _compat
 from nanguard._arrays import naming, screening, state
+from nanguard._arrays.screening import Selection
+from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import origin
-from nanguard._diagnosis.blame import Finding
+from nanguard._diagnosis.blame import Finding, is_finite_with
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.search import Birth
+from nanguard._failure import Replay
+from nanguard._program import capture
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
 from nanguard._program.ir import Loop, Op
-from nanguard._runners import plain
-from nanguard._runners.call import Call
+from nanguard._trouble import Contained
 from nanguard.report import WhatIf
 
 _ROWS_NAMED = 8
 
 
-def run(fn: Any, call: Call, finding: Finding, budget: Budget) -> list[WhatIf]:
+def run(replay: Replay, selection: Selection, finding: Finding, budget: Budget) -> list[WhatIf]:
     if finding.birth is None or finding.inf_was_given or jax.process_count() > 1:
         return []
     tried = []
-    attempts: list[Callable[[Any, Call, Birth], WhatIf | None]] = [_without_rows, _in_float32]
     with contextlib.suppress(KeyboardInterrupt):
-        for attempt in attempts:
-            with contextlib.suppress(Exception):  # one that cannot run has nothing to report
+        for attempt in (_without_rows, _in_float32):
+            with Contained():  # one that cannot run has nothing to report
                 budget.check()
-                tried.append(attempt(fn, call, finding.birth))
+                tried.append(attempt(replay, selection, finding.birth))
     return [what_if for what_if in tried if what_if is not None]
 
 
-def _without_rows(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
+def _without_rows(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | None:
     """Put a good row in the bad rows' place: with the shapes unchanged, nothing is compiled."""
     result = birth.result
     size = result.shape[0] if result.ndim else 0
-    batch = _batch_leaves(call, size)
+    batch = _batch_leaves(replay, size)
     if not batch:
         return None
     bad = jnp.isnan(result) if origin.kind_of(birth) == "nan" else jnp.isinf(result)
@@ -53,13 +53,13 @@ def _without_rows(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
     mended = {path: _like(leaf, np.asarray(leaf)[sources]) for path, leaf in batch}
     rows = _listed(np.flatnonzero(is_bad).tolist())
     change = f"without batch {rows} (row {is_bad.argmin()} stood in)"
-    return WhatIf(change=change, finite=call.is_finite_with(mended))
+    return WhatIf(change=change, finite=is_finite_with(replay, selection, mended))
 
 
-def _batch_leaves(call: Call, size: int) -> naming.NamedLeaves:
+def _batch_leaves(replay: Replay, size: int) -> naming.NamedLeaves:
     """The leaves of each argument that has `size` rows throughout, and is not the step's state."""
-    trace = call.trace()
-    inputs = [(path, leaf) for path, leaf in call.inputs() if hasattr(leaf, "shape")]
+    trace = replay.trace()
+    inputs = [(path, leaf) for path, leaf in replay.inputs if hasattr(leaf, "shape")]
     outputs = zip(trace.output_paths, trace.pure_jaxpr.out_avals, strict=True)
     returned = set(state.structures(leaf for leaf in outputs if leaf[0] is not None).values())
     arguments: dict[str, naming.NamedLeaves] = {}
@@ -87,25 +87,25 @@ def _listed(rows: list[int]) -> str:
     return f"rows {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"row {words[0]}"
 
 
-def _in_float32(fn: Any, call: Call, birth: Birth) -> WhatIf | None:
+def _in_float32(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | None:
     uses_narrow = any(
-        _is_narrow(v.aval) for op in call.trace().for_replay.walk() for v in op.outputs
+        _is_narrow(v.aval) for op in replay.trace().for_replay.walk() for v in op.outputs
     )
     if not uses_narrow or not isinstance(birth.path[-1], Op):
         return None
-    if (arguments := call.arguments()) is None:
+    if replay.arguments is None:
         return None
     # Tracing again matters: a constant such as 1e-8 is already 0 in a float16 jaxpr.
-    wide = {path: _widened(leaf) for path, leaf in call.inputs() if _is_narrow(leaf)}
-    trace, inputs = plain.trace_plain(fn, *naming.with_argument_leaves(fn, *arguments, wide))
+    wide = {path: _widened(leaf) for path, leaf in replay.inputs if _is_narrow(leaf)}
+    arguments = naming.with_argument_leaves(replay.fn, *replay.arguments, wide)
+    trace = capture.capture(replay.fn, arguments)
+    inputs = [leaf for _, leaf in capture.traced_inputs(replay.fn, arguments)]
 
     def screen(inputs: list[Any]) -> Any:
         outputs = _Float32().run(trace.for_replay, [Tagged(x) for x in inputs])
-        return call.selection.screen(
-            zip(trace.output_paths, [x.value for x in outputs], strict=True)
-        )
+        return selection.screen(zip(trace.output_paths, [x.value for x in outputs], strict=True))
 
-    finite = math.isfinite(screening.read(_compat.plain_jit(screen)(inputs)))
+    finite = math.isfinite(screening.read(jits.plain_jit(screen)(inputs)))
     return WhatIf(change="when this step runs in float32", finite=finite)
 
 
@@ -138,7 +138,7 @@ class _Float32(Interpreter):
         elif op.substitute is not None and op.name == "mul":
             results = [jnp.multiply(*operands)]
         elif wider := {k: np.dtype("float32") for k, v in op.params.items() if _is_narrow(v)}:
-            results = _compat.bind(op.eqn, operands, **wider)
+            results = jaxprs.bind(op.eqn, operands, **wider)
         else:
             results = op.apply(operands)
         return [Tagged(_widened(result)) for result in results]

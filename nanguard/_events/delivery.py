@@ -1,10 +1,8 @@
 """Hands events to sinks, each on its own thread, so that none can stall or stop a run."""
 
-import atexit
 import contextlib
 import copy
-import functools
-import logging
+import os
 import queue
 import threading
 import time
@@ -12,6 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nanguard._errors import UsageError
+from nanguard._events.exiting import at_exit
+from nanguard._trouble import Contained, own_logger
 
 Event = dict[str, Any]
 Sink = Callable[[Event], object]
@@ -19,7 +19,6 @@ Sink = Callable[[Event], object]
 _QUEUE_LENGTH = 1024
 _FLUSH_TIMEOUT = 2.0  # seconds, for all sinks together
 
-_logger = logging.getLogger("nanguard")
 _workers: list["_Worker"] = []
 
 
@@ -33,7 +32,6 @@ def add_sink(sink: Sink) -> None:
             f"A sink must be callable with an event, and {type(sink).__name__} is not."
         )
     if not any(worker.sink == sink for worker in _workers):
-        _flush_at_exit()
         _workers.append(_Worker(sink))
 
 
@@ -53,23 +51,27 @@ def send(event: Event) -> None:
 def flush() -> None:
     """Wait, but not for long, until the sinks have written what they were sent."""
     deadline = time.monotonic() + _FLUSH_TIMEOUT
-    for flushed in [worker.request_flush() for worker in list(_workers)]:
+    for flushed in [worker.request_flush() for worker in _workers if worker.process == os.getpid()]:
         flushed.wait(max(0.0, deadline - time.monotonic()))
 
 
-@functools.cache
-def _flush_at_exit() -> None:
-    atexit.register(flush)
-
-
 class _Worker:
+    """One sink's queue and thread. In the queue, a `threading.Event` asks for a flush."""
+
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
-        self._queue: queue.Queue[Event | threading.Event | None] = queue.Queue(_QUEUE_LENGTH)
         self._complained = False
+        self._start()
+
+    def _start(self) -> None:
+        self.process = os.getpid()
+        self._queue: queue.Queue[Event | threading.Event | None] = queue.Queue(_QUEUE_LENGTH)
         threading.Thread(target=self._serve, name="nanguard sink", daemon=True).start()
+        at_exit(flush)
 
     def put(self, item: Event | threading.Event | None) -> None:
+        if self.process != os.getpid():  # a fork copies no threads
+            self._start()
         if self._queue.full():  # the newest matter most: a failure comes last
             self._complain("is too slow, so its oldest events are dropped")
             with contextlib.suppress(queue.Empty):
@@ -83,17 +85,19 @@ class _Worker:
 
     def _serve(self) -> None:
         while (item := self._queue.get()) is not None:
-            try:
+            with Contained() as delivery:
                 if isinstance(item, threading.Event):
                     getattr(self.sink, "flush", lambda: None)()
                 else:
                     self.sink(item)
-            except Exception as error:
-                self._complain(f"raised {error!r}")
+            if delivery.reason:
+                self._complain(f"raised {delivery.reason}")
             if isinstance(item, threading.Event):
                 item.set()
 
     def _complain(self, problem: str) -> None:
         if not self._complained:
             self._complained = True
-            _logger.warning("nanguard's sink %r %s. This is said only once.", self.sink, problem)
+            own_logger().warning(
+                "nanguard's sink %r %s. This is said only once.", self.sink, problem
+            )

@@ -3,6 +3,8 @@
 import os
 import re
 
+from nanguard._errors import UsageError, import_extra
+
 
 def safe_name(text: str) -> str:
     """Part of a file name, made from a user's text: it cannot leave its folder, or hide in it."""
@@ -14,3 +16,30 @@ def append_line(path: str | os.PathLike[str], line: str) -> None:
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     with open(path, "ab", buffering=0) as file:
         file.write(line.encode() + b"\n")
+
+
+def path_or_url(folder: str | os.PathLike[str]) -> str:
+    """A local folder as an absolute path; any other as a URL that fsspec can open."""
+    if not (url := as_url(folder)):
+        return local_path(folder)
+    fsspec = import_extra("fsspec", "remote")
+    try:
+        for protocol in url.partition("://")[0].split("::"):
+            fsspec.get_filesystem_class(protocol)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"Cannot use {url}: {error}") from error
+    return fsspec.core.strip_protocol(url) if url.startswith(("file:", "local:")) else url
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    if url := as_url(path):
+        raise UsageError(f"{url} is a URL, and this takes only a local path.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def as_url(path: str | os.PathLike[str]) -> str | None:
+    """None for a local path. `pathlib` turns `gs://` into `gs:/`, so that is a URL too."""
+    found = re.fullmatch(r"(\w[\w+.:-]+):(/+)(.*)", os.fspath(path))
+    if found is None:
+        return None
+    return found[0] if found[2] != "/" else f"{found[1]}://{'/' * (found[1] == 'file')}{found[3]}"

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard
 
 from nanguard._arrays import naming
+from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.screening import Selection
-from nanguard._arrays.statistics import is_inexact
 from nanguard._errors import UsageError, nearest
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
 from nanguard._render import text

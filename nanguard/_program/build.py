@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from nanguard import _compat
+from nanguard._compat import jaxprs
 from nanguard._errors import CannotReplay
 from nanguard._program import phases
 from nanguard._program.ir import (
@@ -74,12 +74,12 @@ class _Builder:
     booleans: dict[Atom, Atom] = dataclasses.field(default_factory=dict)  # by their float cast
 
     def program(self, jaxpr: Any, site: Site) -> Program:
-        inputs = [Var(var.aval) for var in _compat.jaxpr_parts(jaxpr)[0].invars]
+        inputs = [Var(var.aval) for var in jaxprs.jaxpr_parts(jaxpr)[0].invars]
         ops: list[Op] = []
         return Program(inputs, ops, self.inline(jaxpr, inputs, site, ops))
 
     def inline(self, closed: Any, inputs: Sequence[Atom], site: Site, ops: list[Op]) -> list[Atom]:
-        jaxpr, consts = _compat.jaxpr_parts(closed)
+        jaxpr, consts = jaxprs.jaxpr_parts(closed)
         atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
         atoms |= {v: Const(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
 
@@ -119,7 +119,7 @@ class _Builder:
         params = eqn.params
         match eqn.primitive.name:
             case "scan":
-                consts, carried = _compat.scan_arity(eqn)
+                consts, carried = jaxprs.scan_arity(eqn)
                 return Loop(
                     **common,
                     body=self.program(params["jaxpr"], site),
@@ -166,7 +166,7 @@ class _Builder:
         return results
 
     def kernel(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
-        jaxpr, grid = _compat.pallas_as_loop(eqn)
+        jaxpr, grid = jaxprs.pallas_as_loop(eqn)
         first = len(ops)
         results = self.inline(jaxpr, inputs, site, ops)
         for op in ops[first:]:
@@ -192,8 +192,8 @@ def _identity(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """An opened `shard_map` is traced again without types for what varies between devices."""
-    if _compat.types_what_varies():
-        return _compat.bind(eqn, operands)
+    if jaxprs.types_what_varies():
+        return jaxprs.bind(eqn, operands)
     return list(
         operands if eqn.primitive.name == "pvary" else lax.psum(operands, eqn.params["axes"])
     )
@@ -202,7 +202,7 @@ def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 def _cast_and_multiply(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     avals: list[Any] = [var.aval for var in eqn.invars]
     pairs = zip(operands, avals, strict=True)
-    return _compat.bind(eqn, [lax.convert_element_type(x, aval.dtype) for x, aval in pairs])
+    return jaxprs.bind(eqn, [lax.convert_element_type(x, aval.dtype) for x, aval in pairs])
 
 
 def _for_this_platform(params: dict[str, Any]) -> Any:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import ad
 
-from nanguard import _compat
+from nanguard._compat import jaxprs
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
 ENDLESS = 2**31 - 1
@@ -122,7 +123,7 @@ class Interpreter:
         self, op: Mapped, inputs: list[Tagged], body: Callable[[list[Tagged]], tuple[Any, Any]]
     ) -> tuple[list[Tagged], Any]:
         """Run `body`, which returns `op`'s results and extras; these come stacked by device."""
-        axes = _compat.manual_axes(op.eqn)
+        axes = jaxprs.manual_axes(op.eqn)
 
         def on_device(*local: Tagged) -> tuple[Any, Any]:
             state, (results, extras) = self.with_state(body)(self.local_state(), list(local))
@@ -146,7 +147,7 @@ class Interpreter:
 
     def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
         carry = inputs[op.test_consts + op.body_consts :][: op.carried]
-        stacked = [Tagged(_compat.zeros_like_aval(var.aval)) for var in op.outputs[op.carried :]]
+        stacked = [Tagged(ad.zeros_like_aval(var.aval)) for var in op.outputs[op.carried :]]
         return Progress(np.int32(0), self.filled(carry), self.filled(stacked))
 
     def advance(

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from nanguard import _compat
+from nanguard._compat import jaxprs
 from nanguard._program.source_lines import Site
 
 
@@ -81,7 +81,7 @@ class Op:
                 yield from inner.defined()
 
     def apply(self, operands: Sequence[Any]) -> list[Any]:
-        return (self.substitute or _compat.bind)(self.eqn, operands)
+        return (self.substitute or jaxprs.bind)(self.eqn, operands)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -1,4 +1,4 @@
-"""Tracing a plain function runs its Python again. This keeps tracers out of the user's objects."""
+"""Tracing a plain function may leave tracers in the user's objects. This finds them."""
 
 import collections
 import contextlib
@@ -9,34 +9,62 @@ from typing import Any
 
 import jax
 
-from nanguard._errors import CannotReplay
+from nanguard._arrays import naming
+
+Holder = dict | list | collections.deque | types.CellType
 
 _DEPTH = 4
 _MOST_CONTAINERS = 10_000
 _MISSING = object()
 
 
-@contextlib.contextmanager
-def undone(fn: Any, arguments: Sequence[Any]) -> Iterator[None]:
-    """Undo what the block stores in objects that `fn` or its arguments can reach.
+class Leaks:
+    """Finds the tracers that a function stores in objects that it or its arguments can reach.
 
-    Counters next to the function are reset. Deeper down only tracers are taken out, because other
-    threads may be writing there. If a tracer replaced a value, the failed call replaced it too, so
-    what that call read is gone and no replay can be trusted.
+    Make one before the function is traced. Nothing but those tracers is ever touched, because the
+    function's other effects are the user's, and other threads may be writing too.
     """
-    before = [(holder, _entries(holder), depth) for holder, depth in _reachable([fn, *arguments])]
-    try:
-        yield
-    finally:
-        replaced = [_restore(holder, entries, depth <= 1) for holder, entries, depth in before]
-    if any(replaced):
-        raise CannotReplay(
-            "the function keeps arrays outside its arguments and changes them, so what it read is "
-            "gone. Watch the jitted function that it calls"
-        )
+
+    def __init__(self, roots: Sequence[object]) -> None:
+        self._roots = roots
+        self._before = {id(holder): (holder, _entries(holder)) for holder in _reachable(roots)}
+
+    def find(self, result: object) -> list[tuple[Holder, Any, Any]]:
+        """Each holder, key and new value that has a tracer in it; in the result's objects too."""
+        holders = _reachable([result, *self._roots])
+        return [(holder, *entry) for holder in holders for entry in self._leaked(holder).items()]
+
+    def take_out(self) -> bool:
+        """Remove the tracers. Return whether one had replaced a value, which is put back."""
+        replaced = False
+        for holder, before in self._before.values():
+            is_log = isinstance(holder, collections.deque) or (
+                isinstance(holder, list) and len(holder) > len(before)
+            )
+            for key in reversed(self._leaked(holder)):
+                if key in before and not is_log:
+                    store(holder, key, before[key])
+                    replaced = True
+                elif isinstance(holder, types.CellType):
+                    del holder.cell_contents
+                else:
+                    del holder[key]
+        return replaced
+
+    def _leaked(self, holder: Holder) -> dict[Any, Any]:
+        before = self._before.get(id(holder), (None, {}))[1]
+        new = ((k, v) for k, v in _entries(holder).items() if v is not before.get(k, _MISSING))
+        return {key: value for key, value in new if _holds_tracer(value)}
 
 
-def _reachable(roots: list[Any]) -> Iterator[tuple[Any, int]]:
+def store(holder: Holder, key: Any, value: object) -> None:
+    if isinstance(holder, types.CellType):
+        holder.cell_contents = value
+    else:
+        holder[key] = value
+
+
+def _reachable(roots: Sequence[object]) -> Iterator[Holder]:
     queue = collections.deque((root, 0) for root in roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_CONTAINERS:
@@ -44,11 +72,11 @@ def _reachable(roots: list[Any]) -> Iterator[tuple[Any, int]]:
         if id(item) in seen or isinstance(item, jax.Array | type | types.ModuleType | str | float):
             continue
         seen[id(item)] = item
-        if isinstance(item, dict | list | collections.deque | types.CellType):
-            yield item, depth
+        if isinstance(item, Holder):
+            yield item
         if isinstance(item, types.FunctionType) and id(item.__globals__) not in seen:
             seen[id(item.__globals__)] = item.__globals__
-            yield item.__globals__, depth + 1
+            yield item.__globals__
         if depth < _DEPTH:
             transparent = isinstance(item, types.MethodType | functools.partial)
             queue.extend((child, depth + (not transparent)) for child in _children(item))
@@ -62,12 +90,12 @@ def _children(item: Any) -> Sequence[Any]:
         return [item.__func__, item.__self__]
     if isinstance(item, functools.partial):
         return [item.func, *item.args, *item.keywords.values()]
-    if isinstance(item, dict | list | tuple | collections.deque | types.CellType):
+    if isinstance(item, Holder | tuple):
         return list(_entries(item).values())[-_MOST_CONTAINERS // 10 :]
     return [getattr(item, "__dict__", None)]
 
 
-def _entries(holder: Any) -> dict[Any, Any]:
+def _entries(holder: Holder | tuple[Any, ...]) -> dict[Any, Any]:
     if isinstance(holder, types.CellType):
         with contextlib.suppress(ValueError):
             return {0: holder.cell_contents}
@@ -75,30 +103,5 @@ def _entries(holder: Any) -> dict[Any, Any]:
     return dict(holder) if isinstance(holder, dict) else dict(enumerate(list(holder)))
 
 
-def _restore(holder: Any, before: dict[Any, Any], counters_too: bool) -> bool:
-    """Return whether a tracer had replaced something."""
-    changed = {k: v for k, v in _entries(holder).items() if v is not before.get(k, _MISSING)}
-    leaked = {key for key, value in changed.items() if _holds_tracer(value)}
-    if isinstance(holder, list | collections.deque):
-        grew = len(holder) > len(before) or isinstance(holder, collections.deque)
-        if leaked:
-            holder.clear()
-            holder.extend(before.values())
-        return bool(leaked) and not grew
-    for key, value in changed.items():
-        if key not in leaked and not (counters_too and type(value) is int and key in before):
-            continue
-        if isinstance(holder, types.CellType):
-            holder.cell_contents = before.get(key)
-        elif key in before:
-            holder[key] = before[key]
-        else:
-            del holder[key]
-    return not leaked.isdisjoint(before)
-
-
 def _holds_tracer(value: Any) -> bool:
-    try:
-        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    except Exception:  # not a pytree that JAX can flatten, so no traced code made it
-        return False
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in naming.flatten(value)[0])

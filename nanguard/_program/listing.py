@@ -9,8 +9,8 @@ from typing import IO, Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
-from nanguard import _compat
 from nanguard._arrays import naming
+from nanguard._compat import jaxprs, jits
 from nanguard._errors import UsageError
 
 Destination = str | os.PathLike[str] | IO[str] | None
@@ -52,7 +52,7 @@ def stablehlo_text(traced: Any, paths: Sequence[str]) -> str:
 
 def header(jaxpr: Any, paths: Sequence[str], comment: str) -> str:
     """The text is not stable across JAX versions, so each trace says where it came from."""
-    avals = [var.aval for var in _compat.jaxpr_parts(jaxpr)[0].invars]
+    avals = [var.aval for var in jaxprs.jaxpr_parts(jaxpr)[0].invars]
     names = paths if len(paths) == len(avals) else [f"input {i}" for i in range(len(avals))]
     inputs = [f"{name}: {aval.str_short()}" for name, aval in zip(names, avals, strict=True)]
     return "".join(f"{comment} {line}\n" for line in [f"jax {jax.__version__}", *inputs])
@@ -62,7 +62,7 @@ def _traced(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
     if isinstance(fn, Jaxpr | ClosedJaxpr):
         closed = fn if isinstance(fn, ClosedJaxpr) else ClosedJaxpr(fn, ())
         avals = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in closed.in_avals]
-        return _compat.plain_jit(jaxpr_as_fun(closed)).trace(*avals), ()
+        return jits.plain_jit(jaxpr_as_fun(closed)).trace(*avals), ()
     if isinstance(fn, jax.stages.Traced):
         return fn, fn.jaxpr.jaxpr.debug_info.arg_names or ()
     if not callable(fn):
@@ -70,7 +70,7 @@ def _traced(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
             f"Expected a function, a jaxpr or a traced function, got {type(fn).__name__}."
         )
     fn = getattr(fn, "__nanguard_bare__", fn)
-    if _compat.is_jitted(fn):
+    if jits.is_jitted(fn):
         return _traced(fn.trace(*args, **kwargs), (), {})
     # Leaves that are no arrays, such as a flag or an activation function, stay as they are.
     inputs = {p: x for p, x in naming.argument_leaves(fn, args, kwargs) if _is_input(x)}
@@ -82,7 +82,7 @@ def _traced(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
         return list(filter(_is_input, jax.tree.leaves(fn(*traced[0], **traced[1]))))
 
     flat.__name__ = getattr(fn, "__name__", flat.__name__)
-    return _compat.plain_jit(flat).trace(*inputs.values()), list(inputs)
+    return jits.plain_jit(flat).trace(*inputs.values()), list(inputs)
 
 
 def _is_input(leaf: Any) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad
 
-from nanguard import _compat
 from nanguard._arrays import screening
-from nanguard._arrays.statistics import is_inexact
+from nanguard._arrays.predicates import is_inexact
 from nanguard._program.boundaries import Boundary
 from nanguard._program.interpreter import Interpreter, Tagged
 from nanguard._program.ir import Const, Op, Program, Var
@@ -135,7 +135,7 @@ def _pick(chosen: Any, stacked: Any) -> Any:
 def _blank(aval: Any) -> Any:
     if aval.sharding.mesh.manual_axes:
         return jnp.zeros(aval.shape, aval.dtype)
-    return _compat.zeros_like_aval(aval)
+    return ad.zeros_like_aval(aval)
 
 
 def _holds_inf(const: Const) -> bool:

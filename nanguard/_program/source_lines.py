@@ -12,7 +12,7 @@ from types import CodeType
 
 from jax.extend.core import JaxprEqn
 
-from nanguard import _compat
+from nanguard._compat import jaxprs
 from nanguard.report import Frame
 
 Call = tuple[CodeType, int]  # a function, and the offset of the call that it is making
@@ -34,8 +34,8 @@ class Site:
 
     def enter(self, eqn: JaxprEqn) -> Site:
         """The site of an equation that this site encloses."""
-        scopes, transforms = _compat.scopes_and_transforms(eqn)
-        calls = tuple(call for call in _compat.call_frames(eqn) if _is_shown(call[0].co_filename))
+        scopes, transforms = jaxprs.scopes_and_transforms(eqn)
+        calls = tuple(call for call in jaxprs.call_frames(eqn) if _is_shown(call[0].co_filename))
         transposed = self.transposed or "transpose" in transforms
         recomputed = self.recomputed and "transpose" not in transforms
         if _REMAT_SCOPE in scopes:  # forward work, though it stands inside a transposed call

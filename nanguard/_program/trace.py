@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, subjaxprs
 
-from nanguard import _compat
+from nanguard._compat import jaxprs
 from nanguard._program import build
 from nanguard._program.ir import Program
 
@@ -51,18 +51,6 @@ class Trace:
     def output_paths(self) -> list[str | None]:
         return [*self.result_paths, *(self.input_paths[i] for i in self.ref_positions)]
 
-    def holds(self, test: Callable[[JaxprEqn], bool]) -> bool:
-        """Whether any equation, however deep, passes the test."""
-        unvisited, seen = [self.jaxpr.jaxpr], set()
-        while unvisited:
-            jaxpr = unvisited.pop()
-            if id(jaxpr) not in seen:
-                seen.add(id(jaxpr))
-                if any(map(test, jaxpr.eqns)):
-                    return True
-                unvisited.extend(subjaxprs(jaxpr))
-        return False
-
     def input_values(self, arguments: Sequence[Any]) -> list[Any]:
         """One for each of `input_paths`: a Ref gives what it holds now."""
         return [x[...] if isinstance(x, jax.Ref) else x for x in (*arguments, *self.captured_refs)]
@@ -74,7 +62,7 @@ class Trace:
     @functools.cached_property
     def pure_jaxpr(self) -> ClosedJaxpr:
         """The jaxpr without Refs, from `input_paths` to `output_paths`."""
-        if not (self.ref_positions or self.holds(_makes_ref)):
+        if not (self.ref_positions or holds(self.jaxpr, _makes_ref)):
             return self.jaxpr
 
         def with_fresh_refs(*values: Any) -> list[Any]:
@@ -89,11 +77,24 @@ class Trace:
 
         avals = [*self.jaxpr.in_avals, *map(jax.typeof, self.captured_refs)]
         avals = [getattr(aval, "inner_aval", aval) for aval in avals]
-        return _compat.without_refs(jax.make_jaxpr(with_fresh_refs)(*avals))
+        return jaxprs.without_refs(jax.make_jaxpr(with_fresh_refs)(*avals))
 
     @functools.cached_property
     def for_replay(self) -> Program:
         return build.for_replay(self.pure_jaxpr, compiled=self.compiled)
+
+
+def holds(closed: ClosedJaxpr, test: Callable[[JaxprEqn], bool]) -> bool:
+    """Whether any equation, however deep, passes the test."""
+    unvisited, seen = [closed.jaxpr], set()
+    while unvisited:
+        jaxpr = unvisited.pop()
+        if id(jaxpr) not in seen:
+            seen.add(id(jaxpr))
+            if any(map(test, jaxpr.eqns)):
+                return True
+            unvisited.extend(subjaxprs(jaxpr))
+    return False
 
 
 def _makes_ref(eqn: JaxprEqn) -> bool:

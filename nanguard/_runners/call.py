@@ -1,90 +1,112 @@
-"""One call of a watched function, as investigation and the policies see it."""
+"""What every runner has in common: the record of a call, and the options that a call must fit."""
 
 import abc
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
-from nanguard._arrays import naming, screening
-from nanguard._errors import Inputs
-from nanguard._program.interpreter import evaluate
-from nanguard._program.trace import Trace
+from nanguard._arrays import naming, screening, state
+from nanguard._arrays.predicates import is_deleted
+from nanguard._errors import UsageError, nearest
+from nanguard._failure import Failure, Replay
+from nanguard._options import Options
+from nanguard._trouble import Contained
+
+LeafTypes = Sequence[tuple[str, Any]]  # each checked leaf's path and dtype
 
 
 class Call(abc.ABC):
-    """Making one must cost next to nothing; most methods run only after a failure."""
+    """One top-level call that has been dispatched. Making one must cost next to nothing.
 
+    Attributes:
+        result: What the function returned.
+        screens: Scalars whose sum is finite only if every checked element is.
+        checked: The leaves that they cover.
+        sizes: With `history=`, the `sizes.measure` of those leaves.
+        number: The step, or a scalar that holds it. The guard sets it.
+    """
+
+    options: Options
     result: Any
-    screens: Sequence[Any] = ()
-    number: Any = None  # the step, or a scalar that holds it
-    # The watched function and the caller's arguments, if a framework stands in between.
-    outer: tuple[Any, Inputs] | None = None
-    note = ""  # for the report's context
-    inputs_are_exact = True
-    was_rerun = False  # whether `outputs` come from a second run
+    screens: Sequence[Any]
+    checked: LeafTypes
+    sizes: Any
+    number: Any
 
-    def is_healthy(self) -> bool:
-        """False sends the call on to be confirmed leaf by leaf."""
+    def passes_screen(self) -> bool:
+        """Waits for the device. False means only that `failure` must take a closer look."""
         return math.isfinite(screening.total(self.screens))
 
-    @property
     @abc.abstractmethod
-    def selection(self) -> screening.Selection: ...
-
-    @abc.abstractmethod
-    def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
-        """For `history`: the checked leaves' paths and dtypes, and `history.measure` of them."""
+    def failure(self) -> Failure | None:
+        """Count exactly what is bad. None if nothing is."""
 
     @abc.abstractmethod
     def outputs(self) -> naming.NamedLeaves:
         """What the call returned or changed."""
 
     @abc.abstractmethod
-    def inputs(self) -> naming.NamedLeaves:
-        """The arrays as they were before the call, in the trace's order; or `CannotReplay`."""
-
-    @abc.abstractmethod
-    def surviving_inputs(self) -> naming.NamedLeaves:
-        """The inputs that can be had without work."""
-
-    @abc.abstractmethod
-    def arguments(self) -> Inputs | None:
-        """`inputs` as the caller passed them."""
-
-    @abc.abstractmethod
-    def trace(self) -> Trace: ...
+    def given(self) -> naming.NamedLeaves:
+        """The arguments' leaves as they were passed. Some may have been donated since."""
 
     @abc.abstractmethod
     def result_with(self, replacements: Mapping[str, Any]) -> Any:
         """The result with some outputs replaced, by path. What was changed in place is reset."""
 
-    @abc.abstractmethod
-    def boundary_failure(self) -> str | None:
-        """The name of the boundary that failed, if one did."""
-
-    def is_finite_with(self, replacements: Mapping[str, Any]) -> bool:
-        """Run again with some inputs replaced, by path, and no effects."""
-        trace = self.trace()
-        inputs = [replacements.get(path, leaf) for path, leaf in self.inputs()]
-        outputs = zip(trace.output_paths, evaluate(trace.for_replay, inputs), strict=True)
-        return self.selection.passes(outputs)
-
-    def arguments_or_none(self) -> Inputs | None:
-        try:
-            return self.arguments()
-        except Exception:  # the report has the reason
-            return None
-
-    def why_not_restorable(self) -> str | None:
-        try:
-            self.inputs()
-        except Exception as error:
-            return f"Not skipped: {error}."
-        return None
-
-    def confirm_repeatable(self) -> None:  # noqa: B027
-        """Raise `NotReproducible` if the step is finite when it runs again."""
-
     def release_result(self) -> None:
         """Free the bad outputs, to make room for the replay."""
         self.result = None
+
+    def skipped(self, replay: Replay) -> Any:
+        """The result, with the incoming state in place of the new one."""
+        inputs, outputs = dict(self.given()) | dict(replay.inputs), dict(self.outputs())
+        pairs = state.match(list(inputs.items()), list(outputs.items()), self.options.state)
+        return self.result_with(state.restored(pairs, inputs, outputs))
+
+    def _failure(self, recover: Callable[[], Replay], **facts: Any) -> Failure:
+        with Contained():  # they only sharpen the picture
+            alive = [leaf for leaf in self.given() if not is_deleted(leaf[1])]
+            if not (self.options.stops or self.options.selection.passes(alive)):
+                facts["bad_inputs"] = tuple(x.path for x in self.options.selection.confirm(alive))
+        return Failure(function=self.options.name, recover=functools.cache(recover), **facts)
+
+
+class Runner(Protocol):
+    """Runs a watched function at top level.
+
+    Attributes:
+        inputs_outlive_call: Whether the arguments can be had again after a failure at no cost to
+            healthy calls.
+    """
+
+    inputs_outlive_call: bool
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: "Settle") -> Any:
+        """Call the function, and return what `settle` makes of the call.
+
+        It is a callback because a framework writes the result into the user's objects afterwards.
+        """
+
+
+Settle = Callable[[Call], Any]
+
+
+def refuse_misfits(
+    options: Options, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves
+) -> None:
+    """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
+    results = [path for path, _ in outputs]
+    everything = results + [path for path, _ in inputs]
+    for option in options.must_match:
+        globs = getattr(options, option)
+        paths = results if option == "ignore" and "inputs" not in options.at else everything
+        for glob in () if isinstance(globs, bool) else globs:
+            if not any(naming.matches(path, [glob]) for path in paths):
+                raise UsageError(
+                    f"{option}={glob!r} matches no checked leaf of {options.name}. "
+                    f"Nearest: {nearest(glob, paths)}."
+                )
+    # The switch also meets functions that have no state, such as an evaluation. Those raise.
+    if options.on_error == "skip" and not options.from_switch:
+        state.match(inputs, outputs, options.state)

@@ -4,74 +4,68 @@ import json
 import os
 import tempfile
 import time
-import warnings
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from nanguard import _compat, _settings
+from nanguard import _settings
 from nanguard._arrays import naming
+from nanguard._compat import jits
+from nanguard._errors import Inputs
 from nanguard._events import files
 from nanguard._options import Options
 from nanguard._program import listing
+from nanguard._runners.fusing import Fusion, Plan
+from nanguard._runners.signature import Signature
+from nanguard._trouble import Contained
 
 
-def dumper(options: Options) -> Callable[..., None] | None:
-    """A function to call before each step, or None if this one is not dumped."""
-    folder, only = _settings.DUMP.read(), _settings.DUMP_ONLY.read()
-    if folder is None or (only and not naming.matches_name(str(options.name), only)):
-        return None
-    seen: set[Any] = set()
+def is_wanted(options: Options) -> bool:
+    only = _settings.DUMP_ONLY.read()
+    return bool(_settings.DUMP.read()) and (not only or naming.matches_name(options.name, only))
 
-    def dump_if_new(runner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        start = time.perf_counter()
-        guarded = runner.compiled.trace(*args, **kwargs)
-        plan = guarded.out_info[1][0]
-        if plan in seen:
-            return
-        seen.add(plan)
-        compiled = guarded.lower().compile()
-        choices = _choices(runner, plan, time.perf_counter() - start)
-        leaves = jax.tree.leaves(runner.signature.traced(args, kwargs))
-        bare = _compat.plain_jit(jaxpr_as_fun(plan.trace.jaxpr)).trace(*leaves)
+
+def if_new(compiled: jits.Jitted, fusion: Fusion, signature: Signature, arguments: Inputs) -> None:
+    """Call before each step."""
+    start = time.perf_counter()
+    guarded = compiled.trace(*arguments[0], **arguments[1])
+    plan = fusion.plans[number := guarded.out_info[1][0].index]
+    if plan.was_dumped or (folder := _settings.DUMP.read()) is None:
+        return
+    plan.was_dumped = True
+    optimized, paths = guarded.lower().compile(), plan.trace.argument_paths
+    choices = {
+        "function": plan.options.name,
+        "jax": jax.__version__,
+        "leaves_screened": [path for path, _ in plan.checked],
+        "checks_placed": plan.boundaries,
+        "donation": _donation(plan, signature),
+        "compile_seconds": round(time.perf_counter() - start, 3),
+    }
+    with Contained(f"could not write NANGUARD_DUMP to {folder}"):
+        leaves = jax.tree.leaves(signature.traced(*arguments))
+        bare = jits.plain_jit(jaxpr_as_fun(plan.trace.jaxpr)).trace(*leaves)
         texts = {
-            "before.jaxpr": listing.jaxpr_text(plan.trace.jaxpr, plan.trace.argument_paths),
-            "after.jaxpr": listing.jaxpr_text(guarded.jaxpr, plan.trace.argument_paths),
-            "before.stablehlo": listing.stablehlo_text(bare, plan.trace.argument_paths),
-            "after.stablehlo": listing.stablehlo_text(guarded, plan.trace.argument_paths),
-            "optimized.hlo": listing.header(guarded.jaxpr, plan.trace.argument_paths, "//")
-            + (compiled.as_text() or ""),
+            "before.jaxpr": listing.jaxpr_text(plan.trace.jaxpr, paths),
+            "after.jaxpr": listing.jaxpr_text(guarded.jaxpr, paths),
+            "before.stablehlo": listing.stablehlo_text(bare, paths),
+            "after.stablehlo": listing.stablehlo_text(guarded, paths),
+            "optimized.hlo": listing.header(guarded.jaxpr, paths, "//") + optimized.as_text(),
             "guard.json": json.dumps(choices, indent=2) + "\n",
         }
-        try:
-            os.makedirs(folder, exist_ok=True)
-            prefix = f"{files.safe_name(str(options.name))}-{len(seen)}-"
-            target = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
-            for name, text in texts.items():
-                (target / name).write_text(text, encoding="utf-8")
-        except OSError as error:
-            warnings.warn(f"NANGUARD_DUMP could not write to {folder}: {error}", stacklevel=1)
-
-    return dump_if_new
+        os.makedirs(folder, exist_ok=True)
+        prefix = f"{files.safe_name(plan.options.name)}-{number + 1}-"
+        target = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
+        for name, text in texts.items():
+            (target / name).write_text(text, encoding="utf-8")
 
 
-def _choices(runner: Any, plan: Any, seconds: float) -> dict[str, Any]:
-    if not runner.signature.donates:
-        donation = "nothing is donated"
-    elif not runner.keeps:
-        donation = "donated inputs are not kept"
-    elif runner.options.keep_inputs is True:
-        donation = "a copy on the device before each call"
-    else:
-        donation = "host snapshots and rewind" if plan.can_rerun else "a host copy before each call"
-    return {
-        "function": runner.options.name,
-        "jax": jax.__version__,
-        "leaves_screened": [path for path, _ in plan.screened],
-        "checks_placed": plan.boundaries,
-        "donation": donation,
-        "compile_seconds": round(seconds, 3),
-    }
+def _donation(plan: Plan, signature: Signature) -> str:
+    if not signature.donates:
+        return "nothing is donated"
+    if plan.options.keep_inputs is False:
+        return "donated inputs are not kept"
+    if plan.options.keep_inputs is True:
+        return "a copy on the device before each call"
+    return "host snapshots and rewind" if plan.can_rerun else "a host copy before each call"

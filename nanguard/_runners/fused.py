@@ -1,307 +1,227 @@
-"""Runs a jitted function with the screen compiled into it."""
+"""Runs a jitted function, or a framework's wrapper of one, with the screen compiled into it."""
 
-import dataclasses
+import contextvars
+import copy
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
-from nanguard import _compat
+from nanguard import _frameworks
 from nanguard._arrays import naming, screening, statistics
-from nanguard._diagnosis.blame import NotReproducible
-from nanguard._errors import CannotReplay, Inputs
-from nanguard._frameworks import adapters
+from nanguard._arrays.predicates import is_deleted
+from nanguard._compat import jits
+from nanguard._errors import CannotReplay, Inputs, UsageError
+from nanguard._failure import Failure, Replay
 from nanguard._options import Options
-from nanguard._program import boundaries, build, ir, probes
-from nanguard._program.interpreter import evaluate
-from nanguard._program.trace import Trace
-from nanguard._runners import dump, saved
-from nanguard._runners.call import Call
-from nanguard._runners.signature import Signature
+from nanguard._program import probes
+from nanguard._runners import dump, fusing, saved
+from nanguard._runners.call import Call, Settle
+from nanguard._runners.signature import Signature, Statics
 from nanguard._runners.tape import Entry, Tape
-from nanguard._watch import history
+from nanguard._trouble import Contained, brief
+from nanguard.report import ArraySummary
+
+# While a framework's wrapper runs: the arguments that the user gave it, and who gets the call.
+_outer: contextvars.ContextVar[tuple[Inputs, Settle]] = contextvars.ContextVar("outer")
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(eq=False)
-class Plan:
-    """What the guard knows of one signature.
-
-    It leaves the compiled step as part of the result's structure, so `jax.jit` does the look-up.
-    """
-
-    trace: Trace
-    result_tree: Any
-    boundaries: list[str]
-    screened: list[tuple[str, Any]]  # paths and dtypes
-    exact: bool  # whether the screen is
-    has_effects: bool
-    can_rerun: bool
+class CannotFuse(Exception):
+    """The guarded program could not be built, which may be nanguard's fault. Nothing has run."""
 
 
 class FusedRunner:
-    def __init__(
-        self,
-        jitted: Any,
-        function: Callable[..., Any],
-        options: Options,
-        on_trace: Callable[[naming.NamedLeaves, naming.NamedLeaves], None],
-    ) -> None:
-        self.jitted = jitted
-        self.function = function
-        self.on_trace = on_trace
-        self.signature = Signature(_compat.jit_settings(jitted))
+    """A `Runner` that calls the guarded program in place of the user's jit."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        self.fn, self.options, self._wrapper = fn, options, None
+        jitted, adapter = fn, None if jits.is_jitted(fn) else _frameworks.adapter_for(fn)
+        if adapter is not None:
+            jitted = getattr(fn, adapter.jit_attribute)
+            jitted = getattr(jitted, "__nanguard_bare__", jitted)
+        self.function = jits.function_of(jitted)
+        if adapter is not None:
+            self._wrapper = copy.copy(fn)
+            self.function = adapter.function_for(self._wrapper, self.function)
+            object.__setattr__(self._wrapper, adapter.jit_attribute, self._in_place_of_jit())
+        self.signature = Signature(jits.settings_of(jitted))
+        self.fusion = fusing.fusion_of(self.function, self.signature, options)
+        self.compiled = jits.with_extra_result(jitted, self.fusion.guarded)
         loses_inputs = self.signature.donates or options.lag > 0
         self.keeps = loses_inputs and options.keep_inputs is not False
         self.inputs_outlive_call = self.keeps or not loses_inputs
-        self.tape: Tape | None = None
+        self.tape = Tape(on_device=options.keep_inputs is True)
         self.read = screening.Reader()
-        self.unproven = False  # the user's function has traced, and the guarded one has not yet run
-        self.dumper = dump.dumper(options)
-        self.configure(options)
+        self._dumps = dump.is_wanted(options)
 
-    def configure(self, options: Options) -> None:
-        """Compile with these options from now on."""
-        self.options = options
-
-        @functools.wraps(self.function, updated=())
-        def guarded(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-            return self._stage(options, args, kwargs)
-
-        self.compiled = _compat.jit_with_extra_result(self.jitted, guarded)
-
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "FusedCall":
-        if self.dumper is not None:
-            self.dumper(self, args, kwargs)
-        if not self.keeps:
-            return FusedCall(self, args, kwargs, None, *self.compiled(*args, **kwargs))
-        if self.tape is None:
-            self.tape = Tape(on_device=self.options.keep_inputs is True)
-        leaves, tree = jax.tree.flatten(self.signature.traced(args, kwargs))
-        donated = self.signature.donated(tree, args, kwargs)
-        if not (self.options.lag or any(donated)):  # `filter_jit` always donates an empty argument
-            return FusedCall(self, args, kwargs, None, *self.compiled(*args, **kwargs))
-        entry = self.tape.record(leaves, donated)
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: Settle) -> Any:
+        if self._wrapper is None:
+            return settle(self._call(args, kwargs, None))
+        token = _outer.set(((args, kwargs), settle))
         try:
-            call = FusedCall(self, args, kwargs, entry, *self.compiled(*args, **kwargs))
-        except BaseException:
+            return self._wrapper(*args, **kwargs)
+        finally:
+            _outer.reset(token)
+
+    def _in_place_of_jit(self) -> Callable[..., Any]:
+        return lambda *args, **kwargs: _outer.get()[1](self._call(args, kwargs, _outer.get()[0]))
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Inputs | None) -> Call:
+        entry, tree = self._record(args, kwargs) if self.keeps else (None, None)
+        try:
+            if self._dumps:
+                dump.if_new(self.compiled, self.fusion, self.signature, (args, kwargs))
+            call = FusedCall(self, (args, kwargs), outer, entry, *self.compiled(*args, **kwargs))
+        except BaseException as error:
             self.tape.cut()
+            suspect, self.fusion.may_be_at_fault = self.fusion.may_be_at_fault, False
+            is_users = isinstance(
+                error, UsageError | FloatingPointError | jax.errors.JaxRuntimeError
+            )
+            if suspect and isinstance(error, Exception) and not is_users:
+                raise CannotFuse(brief(error)) from error
             raise
-        if self.signature.donates and call.plan.can_rerun:
+        self.fusion.may_be_at_fault = False
+        if entry and tree and self.signature.donates and call.plan.can_rerun:
             statics = self.signature.statics(args, kwargs)
-            rerun = functools.partial(self.rerun, self.compiled, call.plan, tree, statics)
+            rerun = functools.partial(_rerun, self.compiled, call.plan, tree, statics)
             self.tape.link(entry, jax.tree.leaves(call.result), call.screens, rerun)
-        else:
+        elif self.keeps:
             self.tape.cut()
         return call
 
-    def rerun(
-        self, compiled: Any, plan: Plan, tree: Any, statics: Any, leaves: list[Any]
-    ) -> tuple[list[Any], Sequence[Any]]:
-        if plan.has_effects:  # the user's prints must not fire again
-            results, screen = _without_effects(plan, self.options.selection, leaves)
-            return results[: plan.result_tree.num_leaves], [screen]
-        args, kwargs = Signature.join(tree.unflatten(leaves), statics)
-        result, (_, screen, _) = compiled(*args, **kwargs)
-        return jax.tree.leaves(result), [screen]
-
-    def _stage(self, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trace, result_tree, run = self._trace(args, kwargs)
-        self.unproven = True
-        leaves = jax.tree.leaves(self.signature.traced(args, kwargs))
-        refs = trace.refs(leaves)
-        extras: dict[str, Any] = {}
-        if refs and options.keep_inputs is not False:
-            extras["refs_before"] = [ref[...] for ref in refs]
-        found: list[boundaries.Boundary] = []
-        if options.at or (trace.jaxpr.effects and trace.holds(ir.is_fatal_check)):
-            program = build.for_execution(trace.jaxpr)
-            found = boundaries.find(program, options.at, trace.input_paths, options.selection)
-            results, extras["boundary"], _ = probes.run(
-                program, found, leaves, trace.input_paths, options.selection
-            )
-            result = result_tree.unflatten(results)
-        else:
-            result = run(*args, **kwargs)
-        outputs = _visible(trace, jax.tree.leaves(result) + refs)
-        self.on_trace(
-            list(zip(trace.input_paths, leaves + trace.captured_refs, strict=True)), outputs
-        )
-        # By the time it is read, there may be nothing left to confirm a trip on.
-        exact = options.lag > 0 and bool(self.signature.donates or refs)
-        screen = options.selection.screen(outputs, exact=exact)
-        if found:
-            screen = jnp.where(extras["boundary"] == probes.NONE_FAILED, screen, math.nan)
-        screened = options.selection.select(outputs)
-        if options.history:
-            extras["sizes"] = history.measure([leaf for _, leaf in screened])
-        plan = Plan(
-            trace,
-            result_tree,
-            boundaries=[boundary.name for boundary in found],
-            screened=[(path, jnp.result_type(leaf)) for path, leaf in screened],
-            exact=exact,
-            has_effects=bool(trace.jaxpr.effects) and trace.holds(build.acts_outside),
-            can_rerun=_compat.has_only_debug_effects(trace.jaxpr.effects),
-        )
-        return result, (plan, screen, extras)
-
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, Any, Any]:
-        """Run the user's Python once: gives its trace, its result's structure, and a jit of it."""
-        paths: list[Any] = []
-        name = adapters.namer(self.function)
-
-        @functools.wraps(self.function, updated=())
-        def named(*args: Any, **kwargs: Any) -> Any:
-            result, *paths[:] = name(
-                self.function, (args, kwargs), self.signature.traced(args, kwargs)
-            )
-            return result
-
-        run = _compat.jit_with_same_statics(self.jitted, named)
-        traced = run.trace(*args, **kwargs)
-        trace = Trace(_compat.traced_jaxpr(traced), paths[0], paths[1], compiled=True)
-        return trace, traced.out_tree, run
+    def _record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Entry | None, PyTreeDef | None]:
+        with Contained("could not keep a step's inputs"):
+            leaves, tree = jax.tree.flatten(self.signature.traced(args, kwargs))
+            donated = self.signature.donated(tree, args, kwargs)
+            if self.options.lag or any(donated):  # `filter_jit` always donates an empty argument
+                return self.tape.record(leaves, donated), tree
+        return None, None
 
 
-def _visible(trace: Trace, outputs: list[Any]) -> naming.NamedLeaves:
-    named = zip(trace.output_paths, outputs, strict=True)
-    return statistics.read_refs(leaf for leaf in named if leaf[0] is not None)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _without_effects(
-    plan: Plan, selection: screening.Selection, leaves: list[Any]
-) -> tuple[list[Any], Any]:
-    results = evaluate(plan.trace.for_replay, leaves)
-    outputs = zip(plan.trace.output_paths, results, strict=True)
-    return results, selection.screen(outputs, exact=plan.exact)
+def _rerun(
+    compiled: jits.Jitted, plan: fusing.Plan, tree: PyTreeDef, statics: Statics, leaves: list[Any]
+) -> tuple[list[Any], Sequence[Any]]:
+    if plan.acts_outside:
+        results, screen = plan.silently(leaves)
+        return results[: plan.result_tree.num_leaves], [screen]
+    args, kwargs = Signature.join(tree.unflatten(leaves), statics)
+    result, (_, screen, _) = compiled(*args, **kwargs)
+    return jax.tree.leaves(result), [screen]
 
 
 class FusedCall(Call):
-    _inputs: list[Any] | None = None
+    """A call of the guarded program.
+
+    Attributes:
+        arguments: What the jit was given.
+        outer: What the user passed, if a framework stands in between.
+        entry: The tape's record of the arguments, if they may be gone when they are needed.
+    """
 
     def __init__(
         self,
         runner: FusedRunner,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        arguments: Inputs,
+        outer: Inputs | None,
         entry: Entry | None,
         result: Any,
-        extra: tuple[Plan, Any, dict[str, Any]],
+        extra: tuple[fusing.PlanNumber, jax.Array, dict[str, Any]],
     ) -> None:
-        self.runner, self.args, self.kwargs, self.entry = runner, args, kwargs, entry
-        self.result = result
-        self.plan, screen, self.extras = extra
-        runner.unproven = False
-        self.screens = (screen,)
+        self.runner, self.arguments, self.outer, self.entry = runner, arguments, outer, entry
+        number, screen, self.extras = extra
+        self.plan = runner.fusion.plans[number.index]
+        self.options, self.result, self.screens = runner.options, result, (screen,)
+        self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
 
-    @property
-    def selection(self) -> screening.Selection:
-        return self.runner.options.selection
+    def passes_screen(self) -> bool:
+        return math.isfinite(self.runner.read(self.screens[0]))
 
-    def is_healthy(self) -> bool:
-        if math.isfinite(self.runner.read(self.screens[0])):
-            return True
-        is_gone = any(map(statistics.is_deleted, jax.tree.leaves(self.result)))
-        if self.plan.exact or is_gone or self.boundary_failure():
-            return False
-        checked = sorted(self.selection.select(self.outputs()), key=lambda leaf: leaf[1].size)
-        return not self.selection.confirm(checked[:1]) and self.selection.passes(
-            checked
-        )  # the loss first
-
-    def sizes(self) -> tuple[Sequence[tuple[str, Any]], Any]:
-        return self.plan.screened, self.extras["sizes"]
-
-    def trace(self) -> Trace:
-        return self.plan.trace
-
-    def boundary_failure(self) -> str | None:
-        if not self.plan.boundaries:
-            return None
-        position = screening.read(self.extras["boundary"])
-        return None if position == probes.NONE_FAILED else self.plan.boundaries[position]
+    def failure(self) -> Failure | None:
+        selection, boundary = self.options.selection, self._failed_boundary()
+        is_gone = any(map(is_deleted, jax.tree.leaves(self.result)))
+        arrays: tuple[ArraySummary, ...] = ()
+        with Contained() as looking:  # diagnosis meets the same obstacle, and reports it
+            outputs = sorted(selection.select(self.outputs()), key=lambda leaf: leaf[1].size)
+            is_gone = is_gone or any(is_deleted(leaf) for _, leaf in outputs)
+            if selection.confirm(outputs[:1]) or not selection.passes(outputs):  # the loss first
+                arrays = selection.confirm(self.outputs())
+        if arrays or is_gone or looking.reason or boundary is not None:
+            return self._failure(self._replay, arrays=arrays, boundary=boundary)
+        return None
 
     def outputs(self) -> naming.NamedLeaves:
         results = jax.tree.leaves(self.result)
-        if any(map(statistics.is_deleted, results)) and self.entry and self.plan.can_rerun:
+        if any(map(is_deleted, results)) and self.entry and self.plan.can_rerun:
             results = self._rerun({})[0]  # read late, they have been donated in their turn
-            self.was_rerun = True
-        return _visible(self.plan.trace, results + self.plan.trace.refs(self._given()))
+            self.result = self.plan.result_tree.unflatten(results)
+        return fusing.visible(self.plan.trace, results + self.plan.trace.refs(self._leaves()))
 
-    def inputs(self) -> naming.NamedLeaves:
-        trace = self.plan.trace
-        if self._inputs is None:
-            leaves = (self.entry.leaves() if self.entry else self._given()) + trace.captured_refs
-            before = self.extras.get("refs_before", ())
-            if any(map(statistics.is_deleted, leaves)) or len(before) < len(trace.ref_positions):
-                raise CannotReplay(saved.GONE)
-            for position, contents in zip(trace.ref_positions, before, strict=True):
-                leaves[position] = contents
-            self._inputs = leaves
-            self.inputs_are_exact = self.entry is None or self.entry.exact
-        return list(zip(trace.input_paths, self._inputs, strict=True))
-
-    def surviving_inputs(self) -> naming.NamedLeaves:
-        leaves = zip(self.plan.trace.input_paths, self._given(), strict=False)
+    def given(self) -> naming.NamedLeaves:
+        leaves = zip(self.plan.trace.input_paths, self._leaves(), strict=False)
         return [(path, leaf) for path, leaf in leaves if not isinstance(leaf, jax.Ref)]
-
-    def arguments(self) -> Inputs | None:
-        inputs = self.inputs()
-        refs = {inputs[i][0]: jax.new_ref(inputs[i][1]) for i in self.plan.trace.ref_positions}
-        if self.outer is not None:
-            fn, (args, kwargs) = self.outer
-            return naming.with_argument_leaves(fn, args, kwargs, dict(inputs) | refs)
-        if adapters.is_internal(self.runner.function):
-            return None
-        if self.entry is None and not refs:
-            return self.args, self.kwargs
-        tree: Any = jax.tree.structure(self.runner.signature.traced(self.args, self.kwargs))
-        traced = tree.unflatten([refs.get(path, x) for path, x in inputs[: tree.num_leaves]])
-        return Signature.join(traced, self.runner.signature.statics(self.args, self.kwargs))
 
     def result_with(self, replacements: Mapping[str, Any]) -> Any:
         trace = self.plan.trace
-        for position, ref in zip(trace.ref_positions, trace.refs(self._given()), strict=True):
+        for position, ref in zip(trace.ref_positions, trace.refs(self._leaves()), strict=True):
             if trace.input_paths[position] in replacements:
                 ref[...] = replacements[trace.input_paths[position]]
         leaves = zip(trace.result_paths, jax.tree.leaves(self.result), strict=True)
         return self.plan.result_tree.unflatten([replacements.get(p or "", x) for p, x in leaves])
 
-    def confirm_repeatable(self) -> None:
-        if not (self.plan.can_rerun and self.is_finite_with({})):
-            return
-        if not self.inputs_are_exact:
-            raise CannotReplay(
-                "the donated inputs could not be rebuilt exactly, and the step is finite on the "
-                "rebuilt ones. Pass keep_inputs=True"
-            )
-        if not self.plan.has_effects:  # otherwise it was another program that ran
-            devices = ", ".join(sorted(map(statistics.device_name, self.screens[0].devices())))
-            raise NotReproducible(
-                f"the same step on the same inputs was finite when run again on {devices}"
-            )
+    def _failed_boundary(self) -> str | None:
+        position = screening.read(self.extras.get("boundary", probes.NONE_FAILED))
+        return None if position == probes.NONE_FAILED else self.plan.boundaries[position]
 
-    def is_finite_with(self, replacements: Mapping[str, Any]) -> bool:
-        if not self.plan.can_rerun:
-            return super().is_finite_with(replacements)
+    def _replay(self) -> Replay:
+        trace, before = self.plan.trace, self.extras.get("refs_before", ())
+        leaves = (self.entry.leaves() if self.entry else self._leaves()) + trace.captured_refs
+        if any(map(is_deleted, leaves)) or len(before) < len(trace.ref_positions):
+            raise CannotReplay(saved.GONE)
+        for position, contents in zip(trace.ref_positions, before, strict=True):
+            leaves[position] = contents
+        inputs = list(zip(trace.input_paths, leaves, strict=True))
+        return Replay(
+            fn=self.runner.fn,
+            inputs=inputs,
+            arguments=self._as_arguments(inputs),
+            trace=lambda: trace,
+            inputs_are_exact=self.entry is None or self.entry.is_exact,
+            rerun=self._is_finite if self.plan.can_rerun and not self.plan.acts_outside else None,
+            devices=", ".join(sorted(map(statistics.device_name, self.screens[0].devices()))),
+        )
+
+    def _as_arguments(self, inputs: naming.NamedLeaves) -> Inputs | None:
+        refs = {inputs[i][0]: jax.new_ref(inputs[i][1]) for i in self.plan.trace.ref_positions}
+        if self.outer is not None:
+            return naming.with_argument_leaves(self.runner.fn, *self.outer, dict(inputs) | refs)
+        if _frameworks.adapter_for(self.runner.function):
+            return None
+        if self.entry is None and not refs:
+            return self.arguments
+        tree: Any = jax.tree.structure(self.runner.signature.traced(*self.arguments))
+        traced = tree.unflatten([refs.get(path, x) for path, x in inputs[: tree.num_leaves]])
+        return Signature.join(traced, self.runner.signature.statics(*self.arguments))
+
+    def _is_finite(self, replacements: Mapping[str, Any]) -> bool:
         results, screens = self._rerun(replacements)
-        if self.plan.exact or self.boundary_failure():
+        if self.plan.screen_is_exact or self._failed_boundary() is not None:
             return math.isfinite(screening.total(screens))
-        return self.selection.passes(_visible(self.plan.trace, results))
+        return self.options.selection.passes(fusing.visible(self.plan.trace, results))
 
-    def _given(self) -> list[Any]:
-        return jax.tree.leaves(self.runner.signature.traced(self.args, self.kwargs))
+    def _leaves(self) -> list[Any]:
+        return jax.tree.leaves(self.runner.signature.traced(*self.arguments))
 
     def _rerun(self, replacements: Mapping[str, Any]) -> tuple[list[Any], Sequence[Any]]:
-        runner = self.runner
-        paths = [path for path, _ in self.inputs()]
-        leaves = self.entry.leaves() if self.entry else self._given()  # a copy, to donate
-        leaves = [replacements.get(path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
-        tree = jax.tree.structure(runner.signature.traced(self.args, self.kwargs))
-        statics = runner.signature.statics(self.args, self.kwargs)
-        return runner.rerun(runner.compiled, self.plan, tree, statics, leaves)
+        signature = self.runner.signature
+        leaves = self.entry.leaves() if self.entry else self._leaves()  # a copy, to donate
+        named = zip(self.plan.trace.argument_paths, leaves, strict=True)
+        leaves = [replacements.get(path, leaf) for path, leaf in named]
+        tree = jax.tree.structure(signature.traced(*self.arguments))
+        statics = signature.statics(*self.arguments)
+        return _rerun(self.runner.compiled, self.plan, tree, statics, leaves)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays import statistics
+from nanguard._arrays.predicates import is_deleted
 from nanguard._errors import CannotReplay
 
 
@@ -50,7 +50,7 @@ class Saved:
 
     @property
     def is_lost(self) -> bool:
-        return statistics.is_deleted(self.leaf)
+        return is_deleted(self.leaf)
 
     def restore(self) -> Any:
         """The leaf again; a copy, if the step might donate it."""

@@ -2,18 +2,22 @@
 
 from typing import Any
 
-from nanguard._compat import JitSettings
+from jax.tree_util import PyTreeDef
+
+from nanguard._compat.jits import JitSettings
 from nanguard._errors import Inputs
 
 Statics = tuple[dict[int, Any], dict[str, Any]]
 
 
 class Signature:
+    """Splits a call's arguments into traced and static ones, and joins them again."""
+
     def __init__(self, settings: JitSettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._has_statics = bool(settings.static_argnums or settings.static_argnames)
         self.donates = bool(settings.donate_argnums or settings.donate_argnames)
-        self._last: tuple[Any, list[bool]] = None, []
+        self._last: tuple[PyTreeDef | None, list[bool]] = None, []
 
     def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         """The arguments, with None for each static one."""
@@ -25,20 +29,20 @@ class Signature:
     def statics(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Statics:
         if not self._has_statics:
             return {}, {}
-        numbered = {i: args[i] for i in _positions(self._settings.static_argnums, len(args))}
-        return numbered, {k: kwargs[k] for k in self._settings.static_argnames if k in kwargs}
+        numbered = {i: args[i] for i in _positions(self.settings.static_argnums, len(args))}
+        return numbered, {k: kwargs[k] for k in self.settings.static_argnames if k in kwargs}
 
     @staticmethod
     def join(traced: Inputs, statics: Statics) -> Inputs:
         args = tuple(statics[0].get(i, arg) for i, arg in enumerate(traced[0]))
         return args, traced[1] | statics[1]
 
-    def donated(self, tree: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
+    def donated(self, tree: PyTreeDef, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
         """A flag for each leaf of `tree`, which is the structure of `traced(args, kwargs)`."""
         if self._last[0] is None or tree != self._last[0]:
-            positions = _positions(self._settings.donate_argnums, len(args))
+            positions = _positions(self.settings.donate_argnums, len(args))
             flags = [i in positions for i in range(len(args))]
-            flags += [name in self._settings.donate_argnames for name in sorted(kwargs)]
+            flags += [name in self.settings.donate_argnames for name in sorted(kwargs)]
             pairs = zip(
                 flags, (sub for half in tree.children() for sub in half.children()), strict=True
             )

@@ -34,7 +34,7 @@ class Entry:
     previous: Entry | None = None
     rerun: Rerun | None = None
     screens: Sequence[Any] = ()
-    exact: bool = True  # false if a rerun gave other numbers than the first run
+    is_exact: bool = True  # false if a rerun gave other numbers than the first run
 
     def leaves(self) -> list[Any]:
         """The call's inputs, as new arrays if they were donated."""
@@ -55,7 +55,7 @@ class Entry:
             assert entry.rerun is not None
             results, screens = entry.rerun(entry._resolve(results))
             same = repr(screening.total(screens)) == repr(screening.total(entry.screens))  # NaN too
-            self.exact &= entry.exact and same
+            self.is_exact &= entry.is_exact and same
         for position, source in enumerate(self.sources):
             if isinstance(source, int):
                 self.sources[position] = saved = Saved(results[source])
@@ -64,13 +64,14 @@ class Entry:
 
 
 class Tape:
+    """The entries of one function's calls. `record` before each, then `link` or `cut`."""
+
     def __init__(self, *, on_device: bool) -> None:
         self._on_device = on_device
         self._last: Entry | None = None
         self._results: list[weakref.ref[Any]] = []
         self._positions: dict[int, int] = {}
         self._held: dict[int, Saved] = {}  # the last call's leaves that are still on the device
-        self._lockstep = jax.process_count() > 1
         self._calls = self._spare_bytes = 0
         self._due = 0.0
 
@@ -107,7 +108,7 @@ class Tape:
         self._last = None
 
     def _snapshot_is_due(self) -> bool:
-        if self._lockstep:
+        if jax.process_count() > 1:
             return self._calls >= _CALLS_PER_SNAPSHOT
         return self._spare_bytes < 0 or time.perf_counter() > self._due
 

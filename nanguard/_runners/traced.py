@@ -1,148 +1,220 @@
-"""A watched function called inside someone else's trace: `jit`, `scan`, `grad` or `vmap`."""
+"""A watched function called inside someone else's trace: `jit`, `scan`, `grad` or `vmap`.
+
+There is no call to look at afterwards. So a check goes into that program, and on failure it sends
+the host all that a `Failure` needs.
+"""
 
 import dataclasses
 import functools
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, state, statistics
-from nanguard._errors import CannotReplay, Inputs, UsageError
-from nanguard._inline import staging
-from nanguard._inline.staging import Check, Evidence
+from nanguard._arrays import naming, sizes, state
+from nanguard._arrays.predicates import is_key, raw, read_refs
+from nanguard._compat import jits
+from nanguard._errors import CannotReplay, Inputs
+from nanguard._failure import Failure, Replay
+from nanguard._inline import primitive
+from nanguard._inline.check import Check, Received, join
+from nanguard._inline.enclosure import Enclosure, Staged
 from nanguard._options import Options
-from nanguard._program import boundaries, probes
-from nanguard._program.trace import Trace
-from nanguard._runners import plain
-from nanguard._watch.policy import Policy
+from nanguard._program import capture, ir, probes
+from nanguard._program.trace import holds
+from nanguard._runners import plain, staged
+from nanguard._runners.call import LeafTypes, refuse_misfits
 
 
-def call(fn: Any, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    options = policy.options
-    tree: Any
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    inputs = statistics.read_refs(naming.argument_leaves(fn, args, kwargs))
-    step = options.step(*args, **kwargs) if options.step else None
-    with staging.route(options.via):
-        boundary, names = _probe(fn, options, tree.unflatten(leaves))
-        result = fn(*args, **kwargs)
-        outputs = plain.outputs_of(fn, result, leaves, args, kwargs)
-        options.check_globs([path for path, _ in inputs], [path for path, _ in outputs])
-        checked = options.selection.select(outputs)
-        failed = ~jnp.isfinite(options.selection.screen(checked)) | (boundary != probes.NONE_FAILED)
+class Host(Protocol):
+    """The guard, as the callbacks of a program see it."""
+
+    def start(self, checked: LeafTypes) -> None: ...
+    def note_healthy(self) -> None: ...
+    def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None: ...
+    def respond(self, failure: Failure) -> None: ...
+    def warn_once(self, kind: str, message: str) -> None: ...
+
+
+def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs) -> Any:
+    leaves, tree = naming.flatten(arguments)
+    inputs = read_refs(naming.argument_leaves(fn, *arguments))
+    before = [leaf for _, leaf in read_refs(enumerate(leaves))]
+    step = options.ask_step(arguments)
+    with primitive.route(options.via):
+        with Enclosure(stops=options.stops, trace=jits.current_trace()) as inside:
+            probed = staged.run(fn, arguments, options, _holds_checks(fn, arguments))
+        outputs = capture.outputs_of(fn, probed.result, leaves, arguments)
+        refuse_misfits(options, inputs, outputs)
+        _say_what_differs(options, host, inside, is_lifted=bool(probed.boundaries))
+        checked = dict(options.selection.select(outputs))
+        flags = [probed.first != probes.NONE_FAILED, *(x.operands[0].any() for x in inside.staged)]
+        failed = ~jnp.isfinite(options.selection.screen(checked.items())) | jnp.stack(flags).any()
         pairs = state.match(inputs, outputs, options.state) if options.on_error == "skip" else {}
-        sent = {i: leaf for i, (_, leaf) in enumerate(inputs) if isinstance(leaf, jax.Array)}
-        site = _Site(
+        extras = {
+            "step": step if isinstance(step, jax.core.Tracer) else None,
+            "sizes": sizes.measure(list(checked.values())) if options.history else None,
+            "boundary": probed.first,
+            "inner": [list(inner.operands) for inner in inside.staged],
+            "leaves": [raw(x) if isinstance(x, jax.Array) else None for x in before],
+        }
+        sender = _Sender(
             fn=fn,
-            policy=policy,
-            tree=tree,
-            leaves=[None if i in sent else leaf for i, leaf in enumerate(leaves)],
-            types={i: jax.typeof(leaf) for i, leaf in sent.items()},
-            boundaries=names,
+            options=options,
+            host=host,
+            arguments=tree,
+            leaves=[_Sent(jax.typeof(x)) if isinstance(x, jax.Array) else x for x in before],
+            extras=jax.tree.structure(extras),
+            fixed_step=None if extras["step"] is not None else step,
+            checked=[(path, jnp.result_type(leaf)) for path, leaf in checked.items()],
+            boundaries=probed.boundaries,
+            inner=[inner._replace(operands=()) for inner in inside.staged],
             held_back=state.held_back(pairs, dict(outputs)),
         )
-        paths, values = [path for path, _ in checked], [leaf for _, leaf in checked]
+        host.start(sender.checked)
+        if options.history:
+            recording = Check("history", (), sender.on_healthy, options.selection, fatal=False)
+            primitive.emit(
+                recording, ~failed, (), jax.tree.leaves([extras["sizes"], extras["step"]])
+            )
         check = Check(
-            f"in {options.name}", paths, site.on_failure, options.selection, options.stops
+            f"in {options.name}", list(checked), sender.on_failure, options.selection, options.stops
         )
-        extras = [-1 if step is None else step, boundary, *map(statistics.raw, sent.values())]
-        staging.emit(check, failed, values, extras)
+        primitive.emit(check, failed, list(checked.values()), jax.tree.leaves(extras))
     if not pairs:
-        return result
-    new = dict(outputs)
-    old = state.restored(pairs, dict(inputs), new)
+        return probed.result
+    old = state.restored(pairs, dict(inputs), new := dict(outputs))
     chosen = {path: jnp.where(failed, value, new[path]) for path, value in old.items()}
-    return plain.replace_outputs(fn, result, args, kwargs, chosen)
+    return naming.with_outputs(fn, probed.result, *arguments, chosen)
 
 
-def _probe(fn: Any, options: Options, arguments: Inputs) -> tuple[Any, list[str]]:
-    """Check the boundaries on a copy of the program, so that derivatives are left as they are."""
-    if not options.at:
-        return probes.NONE_FAILED, []
-    try:
-        trace, inputs = plain.trace_plain(fn, *arguments)
-    except CannotReplay as error:
-        raise UsageError(f"at= needs to trace {options.name}, but {error}.") from error
-    found = boundaries.find(trace.for_replay, options.at, trace.input_paths, options.selection)
-    values = lax.stop_gradient(trace.input_values(inputs))
-    first = probes.run(trace.for_replay, found, values, trace.input_paths, options.selection)[1]
-    return first, [boundary.name for boundary in found]
+def _holds_checks(fn: Any, arguments: Inputs) -> bool:
+    """A jit's trace is cached, so asking does not run its Python a second time."""
+    if not (jits.is_jitted(fn) and hasattr(fn, "_fun")):
+        return False
+    jaxpr = fn.trace(*arguments[0], **arguments[1]).jaxpr
+    return bool(jaxpr.effects) and holds(jaxpr, ir.is_fatal_check)
+
+
+def _say_what_differs(options: Options, host: Host, inside: Enclosure, *, is_lifted: bool) -> None:
+    escaped = set(inside.emitted) - {inner.check for inner in inside.staged}
+    if escaped and not (is_lifted or options.stops):
+        host.warn_once(
+            "check_raises",
+            f"{options.name} runs inside another trace, and has a check in a jit or loop of its "
+            f"own. That check raises, whatever on_error says. {plain.WATCH_OUTSIDE}.",
+        )
+    if options.via == "checkify" and (options.history or not options.stops):
+        host.warn_once(
+            "needs_callback",
+            f'{options.name} uses a callback in spite of via="checkify", which can carry neither '
+            "history= nor a failure that the run survives.",
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sent:
+    """Stands for an argument that the program sends, and gives its type back."""
+
+    aval: Any
+
+    def retyped(self, value: jax.Array) -> jax.Array:
+        if is_key(self.aval):
+            return jax.random.wrap_key_data(value, dtype=self.aval.dtype)
+        return jnp.asarray(value.item()) if self.aval.weak_type and not self.aval.shape else value
 
 
 @dataclasses.dataclass(kw_only=True)
-class _Site:
-    """What the host needs to turn a callback's operands back into the call that failed."""
+class _Sender:
+    """What the host needs to turn a callback's operands back into the call that failed.
 
-    fn: Any
-    policy: Policy
-    tree: Any
-    leaves: list[Any]  # the arguments that are not sent
-    types: dict[int, Any]  # and the types of those that are
+    Attributes:
+        arguments: The structure of the call's arguments; `leaves` are theirs.
+        extras: The structure of what the check sends after the checked values.
+        fixed_step: What `step=` gave while tracing, if that was no traced value.
+        inner: The checks inside the function, which this one stands for.
+        held_back: The inputs that a skip passes on unchanged.
+    """
+
+    fn: Callable[..., Any]
+    options: Options
+    host: Host
+    arguments: PyTreeDef
+    leaves: list[Any]
+    extras: PyTreeDef
+    fixed_step: object
+    checked: LeafTypes
     boundaries: Sequence[str]
-    held_back: frozenset[str]  # the inputs that a skip passes on unchanged
+    inner: Sequence[Staged]
+    held_back: frozenset[str]
     last_state: int | None = None
 
-    def on_failure(self, evidence: Evidence) -> None:
-        step, boundary, *sent = evidence.extras
-        leaves = list(self.leaves)
-        for (position, aval), value in zip(self.types.items(), sent, strict=True):
-            leaves[position] = _retyped(value, aval) if evidence.complete else value
-        failed = _FailedCall(self.fn, self.policy.options, leaves, self.tree, None)
-        failed.complete, failed.note = evidence.complete, evidence.note
-        if (position := int(np.min(boundary))) != probes.NONE_FAILED:
-            failed.failed_boundary = self.boundaries[position]
-        if self.held_back:
-            self._count_skips(failed)
-        number = self.policy.options.as_step(step) if self.policy.options.step else None
-        self.policy.act(self.fn, failed, evidence.arrays, lambda: number, {})
+    def on_healthy(self, received: Received) -> None:
+        self._record(received, *received.extras)
 
-    def _count_skips(self, failed: plain.PlainCall) -> None:
-        """Healthy calls never reach the host; but skips in a row all start from the same state."""
-        held = (leaf for path, leaf in failed.surviving_inputs() if path in self.held_back)
-        checksum = functools.reduce(
-            lambda crc, x: zlib.crc32(np.asarray(x).tobytes(), crc), held, 0
+    def on_failure(self, received: Received) -> None:
+        extras = self.extras.unflatten(received.extras)
+        pairs = zip(self.leaves, extras["leaves"], strict=True)
+        arguments = self.arguments.unflatten(
+            leaf if x is None else leaf.retyped(x) if received.is_whole else x for leaf, x in pairs
         )
+        inputs = naming.argument_leaves(self.fn, *arguments)
+        if self.held_back:
+            self._count_skips(inputs)
+        if self.options.history:
+            self._record(received, extras["sizes"], extras["step"])
+        failure = Failure(
+            function=self.options.name,
+            arrays=received.arrays,
+            recover=functools.cache(functools.partial(self._replay, arguments, received.is_whole)),
+            step=self._step(extras["step"], arguments),
+            lane=received.lane,
+            bad_inputs=tuple(array.path for array in self.options.selection.confirm(inputs)),
+        )
+        self.host.respond(dataclasses.replace(failure, **self._inner_failure(extras)))
+
+    def _inner_failure(self, extras: dict[str, Any]) -> dict[str, Any]:
+        if (position := int(np.min(extras["boundary"]))) != probes.NONE_FAILED:
+            return {"boundary": self.boundaries[position]}
+        for (check, lanes, _), operands in zip(self.inner, extras["inner"], strict=True):
+            if np.any(operands[0]):
+                seen = check.receive(lanes, operands)
+                boundary = join(seen.context, seen.lane)
+                return {"boundary": boundary, "arrays": seen.arrays, "assertion": seen.assertion}
+        return {}
+
+    def _replay(self, arguments: Inputs, is_whole: bool) -> Replay:
+        if not is_whole:
+            reason = "the check ran inside a program on several devices"
+            raise CannotReplay(f"{reason}. {plain.WATCH_OUTSIDE}")
+        return plain.replay_of(self.fn, arguments)
+
+    def _step(self, sent: jax.Array | None, arguments: Inputs) -> int | None:
+        if sent is not None or self.fixed_step is None:
+            return self.options.as_step(sent)
+        # A number from the host, such as a loop's counter, was read only once, while tracing.
+        step = self.options.as_step(self.fixed_step)
+        is_constant = step is None or step == self.options.as_step(self.options.ask_step(arguments))
+        return step if is_constant else None
+
+    def _record(self, received: Received, sizes: jax.Array, step: jax.Array | None = None) -> None:
+        if received.is_whole and not received.lane:
+            self.host.record(self.options.as_step(step), self.checked, sizes)
+        else:
+            self.host.warn_once(
+                "no_history",
+                f"history= is not kept for {self.options.name} under vmap, or inside a program on "
+                f"several devices. {plain.WATCH_OUTSIDE}.",
+            )
+
+    def _count_skips(self, inputs: naming.NamedLeaves) -> None:
+        """Healthy calls never reach the host; but skips in a row all start from the same state."""
+        held = (np.asarray(leaf).tobytes() for path, leaf in inputs if path in self.held_back)
+        checksum = functools.reduce(lambda crc, data: zlib.crc32(data, crc), held, 0)
         if checksum != self.last_state:
-            self.policy.skips_in_a_row = 0
+            self.host.note_healthy()
         self.last_state = checksum
-
-
-def _retyped(value: Any, aval: Any) -> Any:
-    if statistics.is_key(aval):
-        return jax.random.wrap_key_data(value, dtype=aval.dtype)
-    return jnp.asarray(value.item()) if aval.weak_type and not aval.shape else value
-
-
-class _FailedCall(plain.PlainCall):
-    complete = True
-
-    def inputs(self) -> naming.NamedLeaves:
-        self.arguments()
-        return super().inputs()
-
-    def arguments(self) -> Inputs | None:
-        if not self.complete:
-            raise CannotReplay(
-                "the check ran inside a program on several devices. Put watch outside the jit"
-            )
-        return super().arguments()
-
-    def trace(self) -> Trace:
-        try:
-            trace = super().trace()
-        except CannotReplay as error:
-            raise CannotReplay(f"{error}. Put watch outside the outermost jit") from error
-        if any(isinstance(const, jax.core.Tracer) for const in trace.jaxpr.consts):
-            raise CannotReplay(
-                "the function reads traced values that are not its arguments. Put watch outside "
-                "the outermost jit"
-            )
-        return trace
-
-    def why_not_restorable(self) -> str | None:
-        return None  # the program has restored the state itself

@@ -12,10 +12,10 @@ import jax
 from nanguard._arrays import naming, statistics
 from nanguard._arrays.screening import Selection
 from nanguard._bundle import archive, arrays, exported, trees
-from nanguard._diagnosis.blame import brief
 from nanguard._errors import BundleError, Inputs, UsageError, nearest
-from nanguard._frameworks import adapters
-from nanguard._watch import api
+from nanguard._trouble import brief
+from nanguard._watch import api, one_call
+from nanguard._watch.wrapper import Watched, bare
 from nanguard.report import ArraySummary, Report
 
 
@@ -87,12 +87,12 @@ class Bundle:
                 args, kwargs = self._filled(fn, like())
             else:
                 self._require("arguments", trees.ASK_FOR_LIKE)
-                args, kwargs = self._arguments(adapters.globals_of(fn))
+                args, kwargs = self._arguments(naming.globals_of(fn))
             options = api.options_of(fn)
-            if not isinstance(fn, api.Watched):
+            if not isinstance(fn, Watched):
                 saved = {**vars(self._selection()), "at": tuple(self._manifest["at"])}
                 options = dataclasses.replace(options, **saved)
-            return api.diagnose_with(options, fn, args, kwargs)
+            return one_call.report_of(bare(fn), options, (args, kwargs))
 
     def _run_exported(self) -> Report | None:
         self._require("program", "Give the step with --fn module:function (fn= in Python).")

@@ -8,8 +8,9 @@ from typing import IO, Any, TypeVar
 
 import jax
 
-from nanguard import _compat
 from nanguard._arrays import naming, statistics
+from nanguard._arrays.predicates import as_array, read_refs
+from nanguard._compat import jits
 from nanguard._render.text import type_name
 
 _T = TypeVar("_T")
@@ -26,11 +27,11 @@ def print(label: str, x: _T, print_data: bool = True, file: IO[str] | None = Non
         print_data: Whether to show the values too. A long array is cut short.
         file: Where to write; by default, `sys.stdout` as it is at that time.
     """
-    leaves = statistics.read_refs(naming.named_leaves(str(label), x)) or [(str(label), x)]
+    leaves = read_refs(naming.named_leaves(str(label), x)) or [(str(label), x)]
     traced = {i: leaf for i, (_, leaf) in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
     lines = [(path, _place(leaf) if i in traced else leaf) for i, (path, leaf) in enumerate(leaves)]
     write = functools.partial(_write, lines, print_data, file)
-    if traced or not _compat.is_top_level():
+    if traced or not jits.is_top_level():
         jax.debug.callback(write, jax.lax.stop_gradient(traced))
     else:
         write({})
@@ -68,7 +69,7 @@ def _write(
 ) -> None:
     text = ""
     for i, (path, leaf) in enumerate(lines):
-        array = traced[i] if i in traced else statistics.as_array(leaf)
+        array = traced[i] if i in traced else as_array(leaf)
         if array is None:
             text += f"{path}: {leaf!r}\n"
             continue

@@ -7,22 +7,26 @@ import multiprocessing
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Unpack
+from typing import Any
 
 import jax
 
-from nanguard import _compat, _options, _settings
+from nanguard import _frameworks, _options, _settings
 from nanguard._arrays import naming
+from nanguard._compat import jits
 from nanguard._errors import UsageError
-from nanguard._events import emitting
-from nanguard._frameworks import adapters
-from nanguard._options import Given, Options
-from nanguard._program import source_lines
-from nanguard._watch import api, guard
+from nanguard._inline import enclosure
+from nanguard._options import Options
+from nanguard._program import capture, source_lines
+from nanguard._trouble import hide_frames
+from nanguard._watch import api, guard, one_call
+from nanguard._watch.wrapper import Watched, Wrapper
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Setup:
+    """What one `enable` was given."""
+
     options: Options
     only: tuple[str, ...]
     exclude: tuple[str, ...]
@@ -36,7 +40,8 @@ _setup: _Setup | None = None
 _replaced: list[tuple[dict[str, Any], str, Any, Any]] = []  # namespace, name, old and new value
 
 
-def enable(**options: Unpack[Given]) -> "_Change":
+@api.showing_keywords
+def enable(**options: Any) -> "_Change":
     """Guard every top-level jitted call, as `NANGUARD=1` does. It is a context manager too.
 
     It covers functions that are jitted from now on, and those that are already globals of your own
@@ -45,8 +50,8 @@ def enable(**options: Unpack[Given]) -> "_Change":
     Args:
         **options: As for `watch`.
     """
-    parsed = dataclasses.replace(_options.parse(options), must_match=frozenset(), from_switch=True)
-    if parsed.name is not None:
+    parsed = dataclasses.replace(_options.parse(options), must_match=(), from_switch=True)
+    if parsed.name:
         raise UsageError("enable guards many functions, so it takes no name=. Give that to watch.")
     setup = _Setup(parsed, _settings.ONLY.read(), _settings.EXCLUDE.read())
     return _Change(None if _settings.checks_are_off() else setup)
@@ -122,16 +127,14 @@ def _is_module(module: Any) -> bool:
 
 
 def _is_users_jit(value: Any) -> bool:
-    if not (_compat.is_jitted(value) or _compat.is_pmapped(value) or adapters.inner_jit(value)):
+    if not capture.is_compiled(value):
         return False
-    file = adapters.globals_of(value).get("__file__") or "<stdin>"
+    file = naming.globals_of(value).get("__file__") or "<stdin>"
     return not (source_lines.is_installed_file(file) or _holds_watch(value))
 
 
 def _holds_watch(fn: Any) -> bool:
-    return isinstance(fn, api.Watched) or (
-        hasattr(fn, "__wrapped__") and _holds_watch(fn.__wrapped__)
-    )
+    return isinstance(fn, Watched) or (hasattr(fn, "__wrapped__") and _holds_watch(fn.__wrapped__))
 
 
 def _stand_in(transform: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,7 +153,7 @@ def _is_wanted(compiled: Any) -> bool:
     if _holds_watch(compiled):
         return False
     frame = sys._getframe(2)
-    while frame.f_back and adapters.is_jit_wrapper(frame.f_globals.get("__name__", "")):
+    while frame.f_back and _frameworks.jits_for_its_caller(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
     if not source_lines.is_installed_file(file):
@@ -159,32 +162,39 @@ def _is_wanted(compiled: Any) -> bool:
         return False
     main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
     is_program = module.partition(".")[0] in (main.partition(".")[0], "__main__")
-    return is_program or naming.matches_name(api.name_of(compiled), _settings.ONLY.read())
+    return is_program or naming.matches_name(naming.name_of(compiled), _settings.ONLY.read())
 
 
-_STAND_INS = {id(real): _stand_in(real) for real in (_compat.plain_jit, _compat.plain_pmap)}
+_STAND_INS = {id(real): _stand_in(real) for real in (jits.plain_jit, jits.plain_pmap)}
 
 
-class _Switched(api.Wrapper):
+class _Switched(Wrapper):
     """A jitted function that is guarded while the switch is on, and called at top level."""
 
-    _setup: _Setup | None = None
-    _watched: api.Watched[..., Any] | None = None
+    __slots__ = ("_setup",)
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__(fn, None)
+        self._setup: _Setup | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._setup is not _setup:
-            self._follow(_setup)
-        if self._watched is None or api.inside_watch.get() or not _compat.is_top_level():
+        try:
+            if _setup is not None and _setup is not self._setup:
+                self._follow(_setup)
+            is_on = _setup is not None and not (enclosure.innermost() or one_call.is_running.get())
+            if is_on and self._guard is not None and jits.is_top_level():
+                return self._guard(args, kwargs)
             return self.__nanguard_bare__(*args, **kwargs)
-        return self._watched.at_top_level(args, kwargs)
+        except BaseException as error:
+            hide_frames(error)
+            raise
 
-    def _follow(self, setup: _Setup | None) -> None:
-        fn = self.__nanguard_bare__
-        if setup is None or not setup.covers(api.name_of(fn)):
-            self._watched = None
-        else:
-            self._watched = api.Watched(fn, api.named(setup.options, fn))
-        self._setup = setup
+    def _follow(self, setup: _Setup) -> None:
+        fn, calls = self.__nanguard_bare__, self._guard.calls if self._guard else 0
+        self._setup, self._guard = setup, None
+        if setup.covers(naming.name_of(fn)):
+            self._guard = guard.Guard(fn, setup.options.named_after(fn))
+            self._guard.calls = calls
 
     def __repr__(self) -> str:
         return repr(self.__nanguard_bare__)
@@ -199,13 +209,10 @@ class _Switched(api.Wrapper):
 def _say_if_idle() -> None:
     is_worker = multiprocessing.parent_process() is not None  # such as a data loader's
     if _setup is not None and not (guard.started or is_worker):
-        emitting.emit(
+        _setup.options.emit(
             "nanguard.warning",
             "nanguard was on, but nothing was guarded: no top-level call of a function that your "
             "own code jitted was seen. To guard one from an installed package, name it in "
             "NANGUARD_ONLY.",
-            function="",
-            step=None,
-            logger=_setup.options.logger,
             kind="nothing_guarded",
         )

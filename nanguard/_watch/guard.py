@@ -1,225 +1,244 @@
-"""The loop around a top-level call: run, read the screen (now or late), and act on a failure."""
+"""The loop around each call: run, read the screen (now or late), and pass a failure on."""
 
 import collections
 import dataclasses
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from nanguard._arrays import naming, state, statistics
-from nanguard._diagnosis.blame import brief, undisturbed
-from nanguard._diagnosis.investigate import Investigation
-from nanguard._errors import Inputs, NanguardError, NumericalInstabilityException, UsageError
-from nanguard._events import emitting
+from nanguard import _frameworks, _settings
+from nanguard._arrays.screening import undisturbed
+from nanguard._compat import jits
+from nanguard._diagnosis import investigate
+from nanguard._errors import NumericalInstabilityException
+from nanguard._failure import Failure
 from nanguard._inline import pending
-from nanguard._runners.call import Call
-from nanguard._runners.fused import FusedRunner
+from nanguard._options import Options
+from nanguard._runners import fusing, traced
+from nanguard._runners.call import Call, LeafTypes, Runner
+from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.plain import PlainRunner
-from nanguard._watch import history
-from nanguard._watch.policy import Policy
-from nanguard.report import ArraySummary
+from nanguard._trouble import Contained
+from nanguard._watch import guilty_line, history
+from nanguard._watch.policy import Policy, arguments_of
 
 _HEALTH_INTERVAL = 10.0  # seconds
+_LATER = object()  # in place of a step that `step=` has not been asked for yet
 
 started: set[str] = set()  # the names of the functions that have been guarded
 
 
 class Guard:
-    """`fn` is what the user watches; the screen is fused into `jitted`, if that is given."""
+    """Everything that lasts from one call of a watched function to the next.
 
-    def __init__(self, fn: Any, policy: Policy, jitted: Any = None, function: Any = None) -> None:
-        self.fn = fn
-        self.policy = policy
-        self.options = options = policy.options
-        self.runner: FusedRunner | PlainRunner
-        if jitted is None:
-            self.runner = PlainRunner(fn, options, self._on_trace)
-        else:
-            self.runner = FusedRunner(jitted, function, options, self._on_trace)
-        # `step=` runs only after a failure, if by then it would still give the same answer.
-        answer_lasts = self.runner.inputs_outlive_call and not (options.lag or options.history)
-        self.numbers_early = options.step is not None and not answer_lasts
-        self.recorder = history.Recorder(options) if options.history else None
-        self.unread: collections.deque[Call] = collections.deque()
-        self.calls = self.failures = 0
-        self.started = False
-        self.health_due = 0.0
+    Attributes:
+        options: The only live copy. A runner is made anew when they change.
+        calls: How many top-level calls there have been; by default, the next one's step.
+        takes_pending: Whether a call first raises what another program's check has left waiting.
+    """
 
-    def __call__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Inputs | None = None
-    ) -> Any:
-        """`outer` holds the caller's arguments, if a framework has turned them into `args`."""
-        number = self._ask_number(outer or (args, kwargs)) if self.numbers_early else self.calls
+    takes_pending = True
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        self._unread: collections.deque[Call] = collections.deque()  # with `lag`
+        self.fn, self.options, self.policy = fn, options, Policy()
+        self.calls = self._failures = 0
+        self._recorder = history.Recorder(options.history) if options.history else None
+        self._interprets = _settings.INTERPRET.read()
+        self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
+        self._said: set[str] = set()
+        self._health_due = 0.0
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not jits.is_top_level():
+            return traced.call(self.fn, self.options, self, (args, kwargs))
+        if pending.unraised and self.takes_pending:
+            pending.raise_unnoticed()
         try:
-            try:
-                call: Call = self.runner(args, kwargs)
-            except Exception as error:
-                if not self._may_be_our_fault(error):
-                    raise
-                call = self._call_unfused(args, kwargs, error)
-            self.calls += 1
-            call.number = number
-            if outer is not None:
-                call.outer = self.fn, outer
-            if not self.options.lag:
-                return self._settle(call)
-            self.unread.append(call)
-            pending.drain_later(self)
-            if len(self.unread) > self.options.lag:
-                self._settle(self.unread.popleft())
-            return call.result
+            if not self._interprets:
+                return self._run(args, kwargs, jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+            with jax.disable_jit():
+                return self._run(args, kwargs, True)
         except NumericalInstabilityException as error:
             self.policy.last_report = error.report
-            self.unread.clear()  # those calls started from the bad state
+            self._unread.clear()  # those calls started from the bad state
+            if self._interprets:
+                guilty_line.point_at(error, self.fn)
+                raise error from None
             raise
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            pending.raise_if_ours(error)
-            raise
+            if (own := pending.unwrapped(error)) is error:
+                raise
+            raise own from None
 
-    def _may_be_our_fault(self, error: Exception) -> bool:
-        if not (isinstance(self.runner, FusedRunner) and self.runner.unproven):
-            return False
-        self.runner.unproven = False
-        return not isinstance(error, NanguardError | jax.errors.JaxRuntimeError)
+    def clear_cache(self) -> None:
+        if isinstance(runner := self._runners.pop(False, None), FusedRunner):
+            runner.compiled.clear_cache()
+        fusing.forget(jits.function_of(self.fn))
 
-    def _call_unfused(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], error: Exception
-    ) -> Call:
-        """If the bare step works where the fused one did not, screen after the call from now on."""
-        assert isinstance(self.runner, FusedRunner)
-        runner = PlainRunner(self.runner.jitted, self.options, self._on_trace)
-        call, self.runner = runner(args, kwargs), runner
-        self.numbers_early = self.options.step is not None
-        message = f"{self.options.name} is screened after each call, which is slower: compiling "
-        message += f"the screen into it failed with {brief(error)}"
-        self._emit("nanguard.warning", message, None, kind="not_fused")
-        return call
+    # Running
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
+        runner = self._runners.get(is_eager) or self._new_runner(is_eager)
+        options = self.options
+        number: object = self.calls
+        if options.step is not None:
+            # `step=` runs only after a failure, if by then it would still give the same answer.
+            can_wait = runner.inputs_outlive_call and not (options.lag or options.history)
+            number = _LATER if can_wait else options.ask_step((args, kwargs))
+        try:
+            return runner.run(args, kwargs, functools.partial(self._take, number))
+        except CannotFuse as error:
+            reason = str(error)
+        fallback = PlainRunner(self.fn, options)
+
+        def settle(call: Call) -> Any:  # the bare step works, so the fault was nanguard's
+            self._runners[is_eager] = fallback
+            self._say_not_fused(reason)
+            return self._take(number, call)
+
+        return fallback.run(args, kwargs, settle)
+
+    def _new_runner(self, is_eager: bool) -> Runner:
+        runner: Runner = PlainRunner(self.fn, self.options)
+        if not is_eager and (jits.is_jitted(self.fn) or _frameworks.is_wrapper(self.fn)):
+            with Contained() as fusion:
+                runner = FusedRunner(self.fn, self.options)
+            if fusion.reason:
+                self._say_not_fused(fusion.reason)
+        self._runners[is_eager] = runner
+        return runner
+
+    def _take(self, number: object, call: Call) -> Any:
+        """Settle the call now; or with `lag`, an earlier one."""
+        call.number = number
+        self.calls += 1
+        if "started" not in self._said:
+            self.start(call.checked)
+        if not self.options.lag:
+            return self._settle(call)
+        if not self._unread:
+            pending.drain_later(self, weakly=True)
+        self._unread.append(call)
+        if len(self._unread) > self.options.lag:
+            self._settle(self._unread.popleft())
+        return call.result
 
     def drain(self) -> None:
-        unread, self.unread = self.unread, collections.deque()
+        unread, self._unread = self._unread, collections.deque()
         for call in unread:
             self._settle(call)
 
+    def __del__(self) -> None:
+        """A dropped function frees its arrays; but a failure that is still unread must be told."""
+        if self._unread:
+            with Contained():
+                if all(call.passes_screen() for call in self._unread):
+                    return
+            pending.drain_later(self)
+
+    # Settling
+
     def _settle(self, call: Call) -> Any:
-        healthy = call.is_healthy()
-        if self.recorder is not None:
-            self.recorder.add(self._number(call), *call.sizes())
-        if pending.failures:
-            pending.raise_unnoticed()
-        if not healthy:
+        passes = call.passes_screen()
+        if self._recorder is not None:
+            self.record(self.options.as_step(call.number), call.checked, call.sizes)
+        if not passes:
             with undisturbed():
-                arrays = self._confirm(call)
-                if arrays is not None:
-                    return self._fail(call, arrays)
-        self.policy.last_report, self.policy.skips_in_a_row = None, 0
-        if time.monotonic() > self.health_due:
+                failure = call.failure()
+                if failure and self.options.from_switch:
+                    failure = self._without_inf_on_purpose(failure, call)
+                if failure:
+                    return self._fail(call, failure)
+        self.note_healthy()
+        if time.monotonic() > self._health_due:
             self._report_health(call)
         return call.result
 
-    def _confirm(self, call: Call) -> tuple[ArraySummary, ...] | None:
-        """The bad outputs, or None if the call did not fail after all."""
-        try:
-            outputs = call.outputs()
-            arrays = call.selection.confirm(outputs)
-        except Exception:  # the investigation meets the same obstacle, and reports it
-            return ()
-        if self.options.from_switch:
-            arrays = self._tolerate_given_inf(call, arrays)
-        unseen = any(statistics.is_deleted(leaf) for _, leaf in outputs) or call.was_rerun
-        return arrays if arrays or unseen or call.boundary_failure() else None
+    def _fail(self, call: Call, failure: Failure) -> Any:
+        failure = dataclasses.replace(failure, step=self._step(call, failure))
+        if self.options.stops:
+            call.release_result()
+        elif self.options.on_error == "skip":
+            with Contained() as skipping:
+                call.result = call.skipped(failure.recover())
+            failure = dataclasses.replace(failure, why_not_skipped=skipping.reason)
+        self.respond(failure)
+        return call.result
 
-    def _fail(self, call: Call, arrays: tuple[ArraySummary, ...]) -> Any:
-        self.failures += 1
-        series = self.recorder.series() if self.recorder else {}
-        self.policy.act(self.fn, call, arrays, functools.partial(self._number, call), series)
-        if self.options.on_error != "skip":
-            return call.result
-        inputs, outputs = dict(call.surviving_inputs()) | dict(call.inputs()), dict(call.outputs())
-        pairs = state.match(list(inputs.items()), list(outputs.items()), self.options.state)
-        return call.result_with(state.restored(pairs, inputs, outputs))
+    def _step(self, call: Call, failure: Failure) -> int | None:
+        if call.number is not _LATER:
+            return self.options.as_step(call.number)
+        arguments = arguments_of(failure)
+        return arguments and self.options.as_step(self.options.ask_step(arguments))
 
-    def _tolerate_given_inf(
-        self, call: Call, arrays: tuple[ArraySummary, ...]
-    ) -> tuple[ArraySummary, ...]:
+    def _without_inf_on_purpose(self, failure: Failure, call: Call) -> Failure | None:
         """Under the global switch nobody can pass `allow_inf`, so an Inf on purpose is learnt."""
         legal: list[str] = []
-        for array in arrays:
-            if array.nan:
-                continue
-            finding = Investigation(self.fn, call, self.options, (array,)).inf_was_given()
-            if finding is None:
-                break
-            legal.append(array.path)
-            if finding.origin and finding.origin.input:
-                legal.append(finding.origin.input)
-        if legal:
-            allowed = (*(self.options.allow_inf or ()), *legal)  # type: ignore[misc]
-            self.options = self.policy.options = dataclasses.replace(
-                self.options, allow_inf=allowed
+        for array in filter(self.options.selection.is_violated_by, failure.arrays):
+            if not array.nan:
+                legal += (paths := investigate.inf_on_purpose(failure, array, self.options))
+                if not paths:
+                    break
+        if legal and self.options.allow_inf is not True:
+            allowed = (*(self.options.allow_inf or ()), *legal)
+            self.options = dataclasses.replace(self.options, allow_inf=allowed)
+            self._runners.clear()
+            message = f"{', '.join(legal[:3])} of {self.options.name} holds an Inf that no "
+            message += "arithmetic made. It is screened for NaN only from now on."
+            step = self._step(call, failure)
+            self.options.emit(
+                "nanguard.warning", message, step=step, kind="inf_allowed", leaves=legal
             )
-            self.runner.configure(self.options)
-            self._emit(
-                "nanguard.warning",
-                f"{', '.join(legal[:3])} of {self.options.name} holds an Inf that no arithmetic "
-                "made. It is screened for NaN only from now on.",
-                self._number(call),
-                kind="inf_allowed",
-                leaves=legal,
-            )
-        return tuple(array for array in arrays if array.path not in legal)
+        arrays = tuple(filter(self.options.selection.is_violated_by, failure.arrays))
+        if failure.arrays and not arrays and failure.boundary is None:
+            return None
+        return dataclasses.replace(failure, arrays=arrays)
 
-    def _on_trace(self, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves) -> None:
-        """Refuse options that do not fit this signature, before it has run."""
-        if self.options.on_error == "skip":
-            try:
-                state.match(inputs, outputs, self.options.state)
-            except UsageError:
-                if not self.options.from_switch:
-                    raise
-                # The switch also meets functions that have no state, such as an evaluation.
-                self.options = dataclasses.replace(self.options, on_error="raise")
-                self.policy.options = self.options
-        if not self.started:
-            self.options.check_globs([path for path, _ in inputs], [path for path, _ in outputs])
-            self.started = True
-            count = len(self.options.selection.select(outputs))
-            message = f"Guarding {self.options.name}: {count} float leaves."
+    # What the callbacks of a traced call need too
+
+    def start(self, checked: LeafTypes) -> None:
+        if "started" not in self._said:
+            self._said.add("started")
+            name = self.options.name
             # Nothing in the code shows that the switch is on, so its line must be seen.
-            is_news = self.options.from_switch and self.options.name not in started
-            started.add(str(self.options.name))
-            level = "warning" if is_news else "info"
-            self._emit("nanguard.started", message, None, level=level, leaves=count)
+            level = "warning" if self.options.from_switch and name not in started else "info"
+            started.add(name)
+            message = f"Guarding {name}: {len(checked)} float leaves."
+            self.options.emit("nanguard.started", message, level=level, leaves=len(checked))
 
-    def _ask_number(self, arguments: Inputs) -> Any:
-        assert self.options.step is not None
-        try:
-            number = self.options.step(*arguments[0], **arguments[1])
-            return jnp.copy(number) if isinstance(number, jax.Array) else number  # if donated
-        except Exception as error:
-            return error
+    def note_healthy(self) -> None:
+        self.policy.last_report, self.policy.skips_in_a_row = None, 0
 
-    def _number(self, call: Call) -> int | None:
-        number = call.number
-        if self.options.step is not None and not self.numbers_early:
-            arguments = call.arguments_or_none()
-            number = None if arguments is None else self._ask_number(arguments)
-        return self.options.as_step(number)
+    def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
+        with Contained("lost a step of history="):
+            if self._recorder and (growth := self._recorder.add(step, checked, sizes)):
+                growth.emit(self.options, step)
+
+    def respond(self, failure: Failure) -> None:
+        self._failures += 1
+        series = self._recorder.series() if self._recorder else {}
+        self.policy.respond(dataclasses.replace(failure, history=series), self.options)
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            self.options.emit("nanguard.warning", message, kind=kind)
+
+    def _say_not_fused(self, reason: str) -> None:
+        message = f"{self.options.name} is screened after each call, which is slower. "
+        self.warn_once("not_fused", f"{message}The screen could not be compiled into it: {reason}")
 
     def _report_health(self, call: Call) -> None:
-        self.health_due = time.monotonic() + _HEALTH_INTERVAL
-        knows_step = self.options.step is None or self.numbers_early
-        self._emit(
+        self._health_due = time.monotonic() + _HEALTH_INTERVAL
+        self.options.emit(
             "nanguard.health",
-            f"{self.options.name}: {self.calls} calls, {self.failures} bad.",
-            self._number(call) if knows_step else None,
+            f"{self.options.name}: {self.calls} calls, {self._failures} bad.",
+            step=None if call.number is _LATER else self.options.as_step(call.number),
             calls=self.calls,
-            failures=self.failures,
-            **(self.recorder.latest() if self.recorder else {}),
+            failures=self._failures,
+            **(self._recorder.latest() if self._recorder else {}),
         )
-
-    def _emit(self, event: str, message: str, step: int | None, **fields: Any) -> None:
-        name, logger = str(self.options.name), self.options.logger
-        emitting.emit(event, message, function=name, step=step, logger=logger, **fields)

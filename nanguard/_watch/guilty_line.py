@@ -3,19 +3,23 @@
 import contextlib
 import io
 import sys
+from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
 import jax
 
-from nanguard._errors import NumericalInstabilityException
+from nanguard._errors import Inputs, NumericalInstabilityException
+from nanguard._inline.enclosure import Enclosure
+
+Place = tuple[str, int | None]  # a file and a line
 
 
 class _Reached(BaseException):
-    pass
+    """Stops the run on the guilty line. The user's `except Exception` must not catch it."""
 
 
-def point_at_guilty_line(error: NumericalInstabilityException, fn: Any) -> None:
+def point_at(error: NumericalInstabilityException, fn: Callable[..., Any]) -> None:
     """Give `error` a traceback whose last frame is the origin's, with its real local values."""
     origin = error.report.origin
     if origin is None or origin.file is None or error.inputs is None:
@@ -29,7 +33,9 @@ def point_at_guilty_line(error: NumericalInstabilityException, fn: Any) -> None:
             return
 
 
-def _run_until(fn: Any, inputs: Any, place: Any, on_arrival: bool) -> TracebackType | None:
+def _run_until(
+    fn: Callable[..., Any], inputs: Inputs, place: Place, on_arrival: bool
+) -> TracebackType | None:
     """Stop on reaching `place`, or when JAX's own NaN check fires on that line."""
     strict = contextlib.ExitStack()
 
@@ -48,7 +54,12 @@ def _run_until(fn: Any, inputs: Any, place: Any, on_arrival: bool) -> TracebackT
     tracer, hook = sys.gettrace(), sys.breakpointhook
     try:  # the user has seen this run's prints and breakpoints already
         sys.breakpointhook = lambda *args, **kwargs: None
-        with contextlib.redirect_stdout(io.StringIO()), jax.disable_jit(), strict:
+        with (
+            contextlib.redirect_stdout(io.StringIO()),
+            jax.disable_jit(),
+            strict,
+            Enclosure(stops=False),
+        ):
             sys.settrace(on_event)
             fn(*inputs[0], **inputs[1])
     except (_Reached, Exception) as stop:
@@ -59,7 +70,7 @@ def _run_until(fn: Any, inputs: Any, place: Any, on_arrival: bool) -> TracebackT
     return None
 
 
-def _ending_at(traceback: TracebackType | None, place: Any) -> TracebackType | None:
+def _ending_at(traceback: TracebackType | None, place: Place) -> TracebackType | None:
     entry = traceback
     while entry is not None:
         if (entry.tb_frame.f_code.co_filename, entry.tb_lineno) == place:

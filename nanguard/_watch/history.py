@@ -2,17 +2,15 @@
 
 import collections
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from nanguard._events import emitting
 from nanguard._options import Options
 from nanguard._render import strict_json
+from nanguard._runners.call import LeafTypes
 
 _POINTS = 5  # growth is steady if each of the gaps between so many evenly spaced steps shows it
 _LEAST_GROWTH_PER_GAP = math.log(1.25)
@@ -20,58 +18,51 @@ _LEAST_GROWTH = math.log(8)
 _LEAST_PACE = 0.7  # last gap over first: sums that start from zero grow fast, but slow down
 _NOTABLE = 0.1  # as a power of the limit: 7,000 in float32, 3 in float16
 _NEAR_LIMIT = 0.25
-_LARGE = 1 << 17
 
 
-def measure(leaves: Sequence[Any]) -> jax.Array:
-    """One row per leaf: its largest magnitude, and its root mean square."""
-    return jnp.stack([_measure(leaf) for leaf in leaves]) if leaves else jnp.zeros((0, 2))
+class Growth(NamedTuple):
+    """A leaf that is on its way to an overflow."""
 
+    leaf: str
+    absmax: float
+    limit: float
+    steps_left: int
+    dtype: np.dtype[Any]
 
-def measure_in_place(leaves: Sequence[Any]) -> list[Any]:
-    return [_measure(leaf) for leaf in leaves]
-
-
-@jax.jit
-def _measure(leaf: Any) -> jax.Array:
-    x = lax.optimization_barrier(leaf)  # as for the screen
-    x = jnp.abs(x) if x.dtype.kind == "c" else x.astype(jnp.float32) if x.itemsize < 4 else x
-    peak = jnp.abs(x).max(initial=0)
-
-    def rms_in(unit: Any) -> jax.Array:
-        return unit * jnp.sqrt(jnp.square(x * (1 / unit)).sum() / float(max(x.size, 1)))
-
-    def scaled_rms() -> jax.Array:  # keeps the squares in range
-        return rms_in(jnp.clip(peak, 1e-30, 1e30 if x.dtype == jnp.float32 else 1e300))
-
-    if x.size < _LARGE or jax.default_backend() != "cpu":  # elsewhere a `cond` stalls the queue
-        rms = scaled_rms()
-    else:  # without a scale it is three times as fast
-        rms = lax.cond((peak > 1e-12) & (peak < 1e12), lambda: rms_in(1), scaled_rms)
-    return jnp.stack([jnp.where(jnp.isnan(rms), rms, peak), rms])  # `max` can drop NaN
+    def emit(self, options: Options, step: int | None) -> None:
+        fields = self._asdict()
+        message = f"{self.leaf} of {options.name} has grown to {self.absmax:.3g}. At this rate it "
+        message += f"overflows {fields.pop('dtype')} in {self.steps_left} steps."
+        options.emit("nanguard.warning", message, step=step, kind="growth", **fields)
 
 
 class Recorder:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._leaves: Sequence[tuple[str, Any]] | None = None
-        self._rows: collections.deque[tuple[int | None, np.ndarray]] = collections.deque(
-            maxlen=max(options.history, _POINTS)
+    """Keeps one row of sizes for each of the last `length` steps."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._leaves: LeafTypes = ()
+        self._rows: collections.deque[tuple[int, np.ndarray]] = collections.deque(
+            maxlen=max(length, _POINTS)
         )
         self._limits = self._records = np.zeros(0)
         self._warned = False
 
-    def add(self, step: int | None, leaves: Sequence[tuple[str, Any]], sizes: Any) -> None:
+    def add(self, step: int | None, leaves: LeafTypes, sizes: Any) -> Growth | None:
+        """Give the first sign of an overflow ahead. A row with no step follows the one before."""
         if leaves is not self._leaves and leaves != self._leaves:
             self._start(leaves)
-        row = np.asarray(sizes, np.float64).reshape(-1, 2)
+        if step is None:
+            step = self._rows[-1][0] + 1 if self._rows else 0
+        row = np.asarray(jax.device_get(sizes), np.float64).reshape(-1, 2)
         self._rows.append((step, row))
         peaks = row[:, 0]
         records = (peaks > self._records) & np.isfinite(peaks)
-        if records.any():
-            if not self._warned and len(self._rows) > 1 and np.isfinite(peaks).all():
-                self._warn(step, np.flatnonzero(records))
-            self._records = np.where(records, peaks, self._records)
+        if not records.any():
+            return None
+        self._records = np.where(records, peaks, self._records)
+        is_news = not self._warned and len(self._rows) > 1 and np.isfinite(peaks).all()
+        return self._forecast(np.flatnonzero(records)) if is_news else None
 
     def latest(self) -> dict[str, float]:
         """For dashboards: the largest leaf, as a size and as a share of its dtype's limit."""
@@ -82,10 +73,10 @@ class Recorder:
 
     def series(self) -> dict[str, Any]:
         """`Report.history`: the leaves that began to grow first come first."""
-        rows = list(self._rows)[-self._options.history :]
+        rows = list(self._rows)[-self._length :]
         steps = [step for step, _ in rows]
         found = []
-        for i, (path, _) in enumerate(self._leaves or ()):
+        for i, (path, _) in enumerate(self._leaves):
             peaks, rms = np.array([row[i] for _, row in rows]).T
             onset = _onset(peaks)
             since = None if onset is None else steps[onset]
@@ -93,33 +84,19 @@ class Recorder:
             found.append((len(rows) if onset is None else onset, path, strict_json.strict(series)))
         return {path: series for _, path, series in sorted(found, key=lambda item: item[0])}
 
-    def _start(self, leaves: Sequence[tuple[str, Any]]) -> None:
+    def _start(self, leaves: LeafTypes) -> None:
         self._leaves = leaves
         self._rows.clear()
         self._limits = np.array([float(jnp.finfo(dtype).max) for _, dtype in leaves])
         self._records = self._limits**_NOTABLE  # only a new record above this is looked at
 
-    def _warn(self, step: int | None, candidates: np.ndarray) -> None:
-        forecasts = [(self._steps_left(i), i) for i in candidates]
-        left, i = min(forecasts, default=(math.inf, 0))
+    def _forecast(self, candidates: np.ndarray) -> Growth | None:
+        left, i = min((self._steps_left(i), i) for i in candidates)
         if left == math.inf:
-            return
-        assert self._leaves is not None
-        (path, dtype), peak = self._leaves[i], self._rows[-1][1][i, 0]
+            return None
         self._warned = True
-        emitting.emit(
-            "nanguard.warning",
-            f"{path} of {self._options.name} has grown to {peak:.3g}. At this rate it overflows "
-            f"{dtype} in {math.ceil(left)} steps.",
-            function=str(self._options.name),
-            step=step,
-            logger=self._options.logger,
-            kind="growth",
-            leaf=path,
-            absmax=peak,
-            limit=self._limits[i],
-            steps_left=math.ceil(left),
-        )
+        path, dtype = self._leaves[i]
+        return Growth(path, self._rows[-1][1][i, 0], self._limits.item(i), math.ceil(left), dtype)
 
     def _steps_left(self, leaf: int) -> float:
         """Infinite unless the leaf is near its limit, or grows steadily."""

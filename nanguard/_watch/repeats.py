@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Hashable
 
-from nanguard._events import emitting
+from nanguard._failure import Failure
 from nanguard._inline import pending
 from nanguard._options import Options
 from nanguard._render import text
@@ -17,7 +17,10 @@ _LONGEST_SILENCE = 60.0  # seconds
 
 @dataclasses.dataclass(eq=False)
 class Fault:
-    first: Report
+    """The failures that share one set of symptoms, and how many of them are yet to be logged."""
+
+    options: Options
+    first_step: int | None
     reason: str  # why a repeat's report has no origin
     total: int = 1
     unlogged: int = 0
@@ -26,55 +29,57 @@ class Fault:
     skipped: bool = False
     logged_at: float = dataclasses.field(default_factory=time.monotonic)
 
+    def log(self) -> None:
+        self.options.emit(
+            "nanguard.repeated",
+            f"{self.unlogged} more {'skipped' if self.skipped else 'bad'} steps in "
+            f"{self.options.name}, {self.total} in all: {self.reason}",
+            step=self.last_step,
+            count=self.unlogged,
+            total=self.total,
+            steps=self.steps,
+            first_step=self.first_step,
+            skipped=self.skipped,
+        )
+        self.unlogged, self.steps, self.logged_at = 0, [], time.monotonic()
+
 
 class Repeats:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    """One function's faults, by what can be seen of each without a replay."""
+
+    def __init__(self) -> None:
         self._faults: dict[Hashable, Fault] = {}
 
-    def known(self, symptoms: Hashable) -> Fault | None:
+    def known(self, failure: Failure, options: Options) -> Fault | None:
         """The fault to count this failure under, or None if it should be diagnosed."""
-        if symptoms in self._faults or len(self._faults) < _MOST_DIAGNOSES:
-            return self._faults.get(symptoms)
+        if _symptoms(failure) in self._faults or len(self._faults) < _MOST_DIAGNOSES:
+            return self._faults.get(_symptoms(failure))
         reason = f"{_MOST_DIAGNOSES} faults have been diagnosed in this run; the rest are counted"
-        return self._faults.setdefault(None, Fault(Report(), reason, total=0))
+        return self._faults.setdefault(None, Fault(options, None, reason, total=0))
 
-    def add(self, symptoms: Hashable, report: Report) -> None:
+    def add(self, failure: Failure, report: Report, options: Options) -> None:
         earlier = text.one_line(report)
         reason = f"it has the symptoms of an earlier failure, so was not replayed ({earlier})"
-        self._faults[symptoms] = Fault(report, reason)
+        self._faults[_symptoms(failure)] = Fault(options, report.step, reason)
 
-    def count(self, fault: Fault, report: Report, skipped: bool) -> None:
+    def count(self, fault: Fault, step: int | None, skipped: bool) -> None:
         fault.total += 1
         fault.unlogged += 1
-        fault.last_step, fault.skipped = report.step, skipped
+        fault.last_step, fault.skipped = step, skipped
         if len(fault.steps) < _MOST_STEPS_LISTED:
-            fault.steps.append(report.step)
+            fault.steps.append(step)
         is_milestone = fault.total == 2 or str(fault.total).rstrip("0") == "1"  # 10, 100, ...
         if is_milestone or time.monotonic() - fault.logged_at > _LONGEST_SILENCE:
-            self._log(fault)
+            fault.log()
         else:
             pending.drain_later(self)
 
     def drain(self) -> None:
         for fault in self._faults.values():
             if fault.unlogged:
-                self._log(fault)
+                fault.log()
 
-    def _log(self, fault: Fault) -> None:
-        name = str(self._options.name)
-        outcome = "skipped" if fault.skipped else "bad"
-        emitting.emit(
-            "nanguard.repeated",
-            f"{fault.unlogged} more {outcome} steps in {name}, {fault.total} in all: "
-            + fault.reason,
-            function=name,
-            step=fault.last_step,
-            logger=self._options.logger,
-            count=fault.unlogged,
-            total=fault.total,
-            steps=fault.steps,
-            first_step=fault.first.step,
-            skipped=fault.skipped,
-        )
-        fault.unlogged, fault.steps, fault.logged_at = 0, [], time.monotonic()
+
+def _symptoms(failure: Failure) -> Hashable:
+    arrays = tuple((array.path, bool(array.nan)) for array in failure.arrays)
+    return arrays, failure.bad_inputs, failure.boundary

@@ -142,6 +142,7 @@ def test_the_hint_fits_the_operation_and_its_values(fn, advice):
     ],
     ids=["returned", "returned and used", "checked", "chosen"],
 )
-def test_the_element_is_right_when_the_guilty_result_is_itself_the_bad_array(use):
-    origin = nanguard.diagnose(jax.jit(lambda x: use(jnp.log(x))), jnp.float32([1, 2, -3])).origin
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
+def test_the_element_is_right_when_the_guilty_result_is_itself_the_bad_array(use, wrap):
+    origin = nanguard.diagnose(wrap(lambda x: use(jnp.log(x))), jnp.float32([1, 2, -3])).origin
     assert (origin.index, origin.kind, origin.values) == ((2,), "nan", (-3,))

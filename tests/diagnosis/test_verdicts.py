@@ -62,7 +62,7 @@ def test_an_untraceable_function_still_raises_with_statistics():
     assert "cannot trace" in report.reason
 
 
-def test_an_error_in_nanguard_does_not_replace_the_users_failure(monkeypatch):
+def test_an_error_in_nanguard_does_not_replace_the_users_failure(monkeypatch, as_released):
     monkeypatch.setattr(kernels, "apply", lambda *args: 1 / 0)
     report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
     assert (report.verdict, report.arrays[0].nan) == ("undiagnosed", 1)

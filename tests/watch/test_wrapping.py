@@ -147,8 +147,8 @@ def test_the_users_exceptions_pass_through(wrap, error):
 
 
 def test_if_the_screen_cannot_be_fused_the_step_still_runs_guarded(monkeypatch, events):
-    monkeypatch.setattr("nanguard._runners.fused.Plan", None)
-    step = nanguard.watch(jax.jit(logarithm))
+    monkeypatch.setattr("nanguard._runners.fusing.Plan", None)
+    step = nanguard.watch(jax.jit(lambda x: logarithm(x)))
     assert_same_bits(step(GOOD), jax.jit(logarithm)(GOOD))
     assert_blames_culprit(failure(step, BAD).report)
     assert [event["kind"] for event in events if "kind" in event] == ["not_fused"]

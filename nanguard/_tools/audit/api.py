@@ -7,16 +7,17 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from nanguard._arrays import statistics
-from nanguard._diagnosis.blame import undisturbed
+from nanguard._arrays.predicates import is_inexact
+from nanguard._arrays.screening import undisturbed
 from nanguard._errors import CannotReplay, UsageError
-from nanguard._program import source_lines
+from nanguard._program import capture, source_lines
 from nanguard._program.ir import Op
-from nanguard._runners import plain
 from nanguard._tools.audit import meter
 from nanguard._tools.audit.meter import Reading
 from nanguard._tools.audit.result import Audit, AuditLine
+from nanguard._trouble import hides_frames
 from nanguard._watch import api
+from nanguard._watch.wrapper import bare
 from nanguard.report import ArraySummary, Frame
 
 _NARROW = ("float16", "float8_e5m2", "float8_e4m3fn")  # widest range first
@@ -24,6 +25,7 @@ _TIGHT_HEADROOM = 16
 _NOTABLE_UNDERFLOW = 0.01
 
 
+@hides_frames
 def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     """Find faults that never reach the output, and how close each line is to its dtype's limits.
 
@@ -34,10 +36,11 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     options = api.options_of(fn)
     with undisturbed():
         try:
-            trace, inputs = plain.trace_plain(api.bare(fn), args, kwargs)
+            trace = capture.capture(bare(fn), (args, kwargs))
             program = trace.for_replay
         except CannotReplay as error:
             raise UsageError(f"Cannot audit {options.name}: {error}.") from error
+        inputs = [leaf for _, leaf in capture.traced_inputs(fn, (args, kwargs))]
         bad: list[ArraySummary] = []
         readings = meter.run(
             program,
@@ -52,7 +55,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             frame = op.site.user_frame or Frame()
             by_line[frame.file, frame.line, op.backward][op] = reading
     return Audit(
-        function=str(options.name),
+        function=options.name,
         outputs_finite=not bad,
         lines=tuple(sorted(map(_line, by_line.values()), key=_badness)),
     )
@@ -101,7 +104,7 @@ def _headroom(op: Op, reading: Reading) -> float:
 
 
 def _dtype(op: Op) -> Any:
-    return next(var.aval.dtype for var in op.outputs if statistics.is_inexact(var.aval))
+    return next(var.aval.dtype for var in op.outputs if is_inexact(var.aval))
 
 
 def _limit(dtype: Any) -> float:

@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard import _compat
-from nanguard._arrays import statistics
-from nanguard._arrays.statistics import is_inexact
+from nanguard._arrays.predicates import is_in_host_memory, is_inexact
+from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import kernels, rules, tagger, tags
 from nanguard._diagnosis.tagger import Tagger
 from nanguard._program.interpreter import Tagged
@@ -106,7 +105,7 @@ class _EagerMeter(Tagger):
             meter = _StagedMeter(inner, self.masks)
             return meter.step(op, inputs), meter.state
 
-        results, readings = _compat.plain_jit(compiled)(inputs)
+        results, readings = jits.plain_jit(compiled)(inputs)
         self.readings.update(zip(inner, jax.device_get(readings), strict=True))
         return [_without_clean_tag(x) for x in results]
 
@@ -157,7 +156,7 @@ def _read(
     exact = None
     if op.name in _CONTRACTIONS and results[0].value.dtype.itemsize < 4:
         wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
-        exact = _compat.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
+        exact = jaxprs.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
     floats = [x for x in results if is_inexact(x.value)]
     settings = label, op.name in _NEVER_ZERO, masks
     arrays = operands, floats, exact
@@ -169,7 +168,7 @@ def _read(
 
 
 def _is_readable_in_place(x: Any) -> bool:
-    return not isinstance(x, jax.core.Tracer) and statistics.is_in_host_memory(x)
+    return not isinstance(x, jax.core.Tracer) and is_in_host_memory(x)
 
 
 def _chunks(

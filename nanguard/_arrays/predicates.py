@@ -1,0 +1,54 @@
+"""What kind of thing a leaf is."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def as_array(leaf: Any) -> Any:
+    """Return something with a shape and a dtype, or None if the leaf is no number or array."""
+    if isinstance(leaf, bool | int | float | complex | np.generic):
+        leaf = np.asarray(leaf)
+    return leaf if hasattr(leaf, "shape") and hasattr(leaf, "dtype") else None
+
+
+def read_refs(leaves: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Replace each Ref among some named leaves with its contents."""
+    return [(path, leaf[...] if isinstance(leaf, jax.Ref) else leaf) for path, leaf in leaves]
+
+
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def raw(array: Any) -> Any:
+    """A PRNG key's bits; any other array as it is."""
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def is_inexact(leaf: Any) -> bool:
+    """Whether the leaf's type is float or complex."""
+    dtype = getattr(leaf, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return jnp.issubdtype(dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
+def is_deleted(leaf: Any) -> bool:
+    return is_on_device(leaf) and leaf.is_deleted()
+
+
+def is_in_host_memory(array: Any) -> bool:
+    """Whether numpy can read the whole array without a copy."""
+    if not isinstance(array, jax.Array):
+        return True
+    devices: list[Any] = list(array.sharding.device_set)
+    is_host = devices[0].platform == "cpu" or array.sharding.memory_kind == "pinned_host"
+    return is_host and len(devices) == 1
+
+
+def is_on_device(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

@@ -1,0 +1,92 @@
+"""Reading and applying the equations of a jaxpr."""
+
+import functools
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from nanguard._compat import private
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to other operands."""
+    params = eqn.primitive.get_bind_params({**eqn.params, **changes})
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*operands, **params)
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def equation_key(eqn: JaxprEqn) -> tuple[Any, ...]:
+    """Equal for equations that compute the same function of their operands."""
+    return eqn.primitive, tuple(eqn.params.items()), eqn.ctx  # contexts are interned
+
+
+def jaxpr_parts(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """Split a jaxpr, closed or not, into the open jaxpr and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def manual_axes(eqn: JaxprEqn) -> tuple[Any, ...]:
+    """The mesh axes that a `shard_map` maps over, in the mesh's order."""
+    mapped = eqn.params["newly_manual_axes"]
+    return tuple(name for name in eqn.params["mesh"].axis_names if name in mapped)
+
+
+def types_what_varies() -> bool:
+    """Whether this is inside a `shard_map` that has `check_vma` on."""
+    return bool(private("config._check_vma").value)
+
+
+def without_refs(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """Make Ref arguments into values, whose final contents follow the other results."""
+    return private("state.discharge.discharge_state")(closed)
+
+
+def pallas_as_loop(eqn: JaxprEqn) -> tuple[ClosedJaxpr, tuple[Any, ...]]:
+    """A `pallas_call` as plain JAX, with one `while` over the grid; and that grid."""
+    interpret = private("pallas.hlo_interpreter.pallas_call_hlo_interpret")
+    params = {name: value for name, value in eqn.params.items() if name != "interpret"}
+    run = functools.partial(interpret, **{**params, "debug": False})
+    closed = jax.make_jaxpr(lambda *operands: run(*operands))(*(v.aval for v in eqn.invars))
+    return closed, tuple(eqn.params["grid_mapping"].grid)
+
+
+def call_frames(eqn: JaxprEqn) -> tuple[tuple[CodeType, int], ...]:
+    """Code objects and offsets, innermost first. JAX ends them at the jaxpr's own function."""
+    traceback = eqn.source_info.traceback
+    return () if traceback is None else tuple(zip(*traceback.raw_frames(), strict=True))
+
+
+def scopes_and_transforms(eqn: JaxprEqn) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    stack = eqn.source_info.name_stack.stack
+    scopes = tuple(entry.name for entry in stack if type(entry).__name__ == "Scope")
+    return scopes, tuple(e.name for e in stack if type(e).__name__ == "Transform")
+
+
+@functools.lru_cache(maxsize=16)  # or each call would compile the inner jits again
+def without_equations(jaxpr: Any, unwanted: Callable[[JaxprEqn], bool]) -> Any:
+    """A jaxpr, closed or not, without some equations that have effects and no results."""
+
+    def cleaned(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(cleaned, param))
+        has_effects = isinstance(param, Jaxpr | ClosedJaxpr) and param.effects
+        return without_equations(param, unwanted) if has_effects else param
+
+    if type(jaxpr) is not Jaxpr:
+        return jaxpr.replace(jaxpr=without_equations(jaxpr.jaxpr, unwanted))
+    kept = [eqn for eqn in jaxpr.eqns if not unwanted(eqn)]
+    return jaxpr.replace(
+        eqns=[eqn.replace(params={k: cleaned(v) for k, v in eqn.params.items()}) for eqn in kept]
+    )

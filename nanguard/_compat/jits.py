@@ -1,0 +1,92 @@
+"""What `jax.jit` was given, and how to jit another function in the same way."""
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, find_top_trace
+
+from nanguard._compat import private
+
+Jitted = Any  # JAX gives the type of a jitted function no public name
+
+# The global switch replaces `jax.jit` and `jax.pmap`.
+plain_jit: Callable[..., Jitted] = jax.jit
+plain_pmap: Callable[..., Any] = jax.pmap
+
+_JIT_TYPE = type(plain_jit(lambda: None))
+
+
+def current_trace() -> object:
+    return find_top_trace(())
+
+
+with jax.core.eval_context():
+    _NO_TRACE = current_trace()
+
+
+def is_top_level() -> bool:
+    """Whether no `jit`, `grad`, `vmap` or other transformation is tracing."""
+    return find_top_trace(()) is _NO_TRACE
+
+
+def is_jitted(fn: object) -> bool:
+    return type(fn) is _JIT_TYPE
+
+
+def is_pmapped(fn: object) -> bool:
+    return type(fn) is FunctionType and fn.__globals__.get("__name__") == "jax._src.pmap"
+
+
+class JitSettings(NamedTuple):
+    """Which arguments a jit holds static, and which it donates."""
+
+    static_argnums: tuple[int, ...]
+    static_argnames: tuple[str, ...]
+    donate_argnums: tuple[int, ...]
+    donate_argnames: tuple[str, ...]
+
+
+def function_of(jitted: Jitted) -> Callable[..., Any]:
+    return jitted.__getstate__()["fun"]
+
+
+def settings_of(jitted: Jitted) -> JitSettings:
+    return JitSettings(*(tuple(getattr(_info(jitted), name)) for name in JitSettings._fields))
+
+
+def with_extra_result(jitted: Jitted, fn: Callable[..., tuple[Any, Any]]) -> Jitted:
+    """Jit `fn` with all of `jitted`'s settings; `fn` returns `(that result, anything else)`."""
+    info, changes = _info(jitted), dict[str, Any]()
+    unset = {"out_shardings": private("sharding_impls.UNSPECIFIED"), "out_layouts": None}
+    for kind in unset:
+        given = getattr(info, f"{kind}_treedef").unflatten(getattr(info, f"{kind}_leaves"))
+        leaves, treedef = private("tree_util.none_leaf_registry").flatten((given, unset[kind]))
+        changes |= {f"{kind}_leaves": tuple(leaves), f"{kind}_treedef": treedef}
+    return private("pjit._cpp_pjit")(fn, info._replace(**changes))
+
+
+def with_statics(settings: JitSettings, fn: Callable[..., Any]) -> Jitted:
+    """Jit `fn` for use inside another jit, which carries the rest of the settings."""
+    return plain_jit(fn, static_argnums=settings[0], static_argnames=settings[1])
+
+
+def traced_jaxpr(traced: Any) -> ClosedJaxpr:
+    """The low-level jaxpr of `jit(f).trace(...)`, with captured tracers as its constants."""
+    closed = traced.lojax.jaxpr
+    if not traced._consts:
+        return closed
+    count, jaxpr = len(traced._consts), closed.jaxpr
+    if hasattr(jaxpr, "with_consts"):
+        return jaxpr.with_consts(traced._consts)
+    moved = jaxpr.replace(constvars=jaxpr.invars[:count], invars=jaxpr.invars[count:])
+    return ClosedJaxpr(moved, traced._consts)
+
+
+def _info(jitted: Jitted) -> Any:
+    """Read from the closure, since a jit that was pickled or copied has lost its attributes."""
+    on_cache_miss = inspect.unwrap(jitted.__getstate__()["cache_miss"])
+    cells = zip(on_cache_miss.__code__.co_freevars, on_cache_miss.__closure__, strict=True)
+    return dict(cells)["jit_info"].cell_contents

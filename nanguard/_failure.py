@@ -1,0 +1,66 @@
+"""The one value that stands for a failure, however it was found, and the way back to its call."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nanguard._arrays.naming import NamedLeaves
+from nanguard._errors import Inputs
+from nanguard._program.trace import Trace
+from nanguard.report import ArraySummary
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Replay:
+    """All that diagnosis, the bundle and a skip may know of the call that failed.
+
+    Attributes:
+        fn: The function that the user watched.
+        inputs: The arrays as they were before the call, in the trace's order.
+        arguments: The same as the caller passed them; None if only a framework's own were seen.
+        trace: Gives the call's program, or raises `CannotReplay`.
+        inputs_are_exact: False if donated inputs were rebuilt, and came out a little different.
+        rerun: Runs the compiled step itself with some inputs replaced, by path, and says whether
+            it is finite. None if that would do something twice, such as print.
+        devices: Where `rerun` runs.
+    """
+
+    fn: Callable[..., Any]
+    inputs: NamedLeaves
+    arguments: Inputs | None
+    trace: Callable[[], Trace]
+    inputs_are_exact: bool = True
+    rerun: Callable[[Mapping[str, Any]], bool] | None = None
+    devices: str = ""
+
+    @property
+    def values(self) -> list[Any]:
+        return [leaf for _, leaf in self.inputs]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Failure:
+    """What was seen of one bad call, before any diagnosis. A runner or a check makes it.
+
+    Attributes:
+        arrays: The bad leaves. Empty if they could not be looked at.
+        recover: Gives the call's `Replay`, or raises `CannotReplay`. It may have to run earlier
+            steps again, so it is lazy, and does that only once.
+        boundary: The text of the check or `at=` boundary that failed; None if only results did.
+        lane: Which lane of a `vmap` failed, in words.
+        assertion: For a failed `check`, its values as text.
+        bad_inputs: The arguments that were already bad. They help to tell faults apart.
+        history: For `Report.history`.
+        why_not_skipped: With `on_error="skip"`, why the old state could not be put back.
+    """
+
+    function: str
+    arrays: tuple[ArraySummary, ...]
+    recover: Callable[[], Replay]
+    step: int | None = None
+    boundary: str | None = None
+    lane: str = ""
+    assertion: str | None = None
+    bad_inputs: tuple[str, ...] = ()
+    history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    why_not_skipped: str | None = None

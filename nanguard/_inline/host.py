@@ -1,0 +1,93 @@
+"""The host's end of a check's callback: it reports once, however many devices call."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._inline import pending
+from nanguard._inline.check import Check, Lanes, Received
+
+_WAIT_FOR_DEVICES = 2.0  # seconds
+
+_one_at_a_time = threading.Lock()
+
+
+def receiver(check: Check, lanes: Lanes, devices: int, in_shard_map: bool) -> Callable[..., None]:
+    if devices == 1:
+        return _Receiver(check, lanes)
+    if in_shard_map:
+        return _OneShard(check, lanes)
+    return _AllShards(check, lanes, min(devices, jax.local_device_count()))
+
+
+@dataclasses.dataclass(eq=False)
+class _Receiver:
+    """For a program on one device: report, and stop the program."""
+
+    check: Check
+    lanes: Lanes
+
+    def __call__(self, *operands: Any) -> None:
+        self.stop(self.report(self.receive(operands), stops=True))
+
+    def receive(self, operands: Sequence[Any]) -> Received:
+        # The program's own buffers are gone once the callback returns.
+        return self.check.receive(self.lanes, [jnp.asarray(np.array(x)) for x in operands])
+
+    def report(self, received: Received, *, stops: bool) -> pending.Unraised | None:
+        try:
+            self.check.on_failure(received)
+        except Exception as error:
+            pending.unraised.append(unraised := pending.Unraised(error, self.check, stops))
+            return unraised
+        return None
+
+    def stop(self, unraised: pending.Unraised | None) -> None:
+        if unraised is not None:
+            raise FloatingPointError(f"{unraised.error}\n\n{unraised.marker}")
+
+
+class _OneShard(_Receiver):
+    """Inside `shard_map`: a device that stopped alone would hang the rest, so only record."""
+
+    def __call__(self, *operands: Any) -> None:
+        with _one_at_a_time:
+            if not any(unraised.check is self.check for unraised in pending.unraised):
+                self.report(_of_one_device(self.receive(operands)), stops=False)
+
+
+@dataclasses.dataclass(eq=False)
+class _AllShards(_Receiver):
+    """For a sharded program: every device calls, one reports, and all stop together."""
+
+    devices: int
+
+    def __post_init__(self) -> None:
+        self.arrived: list[Received] = []
+        self.unraised: pending.Unraised | None = None
+        self.barrier = threading.Barrier(self.devices, self.report_once)
+
+    def __call__(self, *operands: Any) -> None:
+        self.arrived.append(self.receive(operands))
+        try:
+            self.barrier.wait(_WAIT_FOR_DEVICES)
+        except threading.BrokenBarrierError:
+            self.report_once()
+        self.stop(self.unraised)
+
+    def report_once(self) -> None:
+        with _one_at_a_time:
+            arrived, self.arrived = self.arrived, []
+            if arrived:
+                worst = max(arrived, key=lambda received: len(received.arrays))
+                self.unraised = self.report(_of_one_device(worst), stops=True)
+
+
+def _of_one_device(received: Received) -> Received:
+    arrays = tuple(dataclasses.replace(a, residency="one device's shard") for a in received.arrays)
+    return dataclasses.replace(received, arrays=arrays, lane="", is_whole=False)

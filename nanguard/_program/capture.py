@@ -1,0 +1,74 @@
+"""Traces any callable, not only a jitted one, to replay or audit one call of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from nanguard import _frameworks
+from nanguard._arrays import naming
+from nanguard._arrays.predicates import read_refs
+from nanguard._compat import jits
+from nanguard._errors import CannotReplay, Inputs
+from nanguard._events import emitting
+from nanguard._program.leaks import Leaks
+from nanguard._program.trace import Trace
+from nanguard._trouble import brief
+
+
+def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
+    """Run the function's Python on tracers in place of `traced_inputs(fn, arguments)`."""
+    inputs, paths = dict(traced_inputs(fn, arguments)), list[str]()
+
+    def flat(*values: Any) -> list[Any]:
+        traced = naming.with_argument_leaves(fn, *arguments, dict(zip(inputs, values, strict=True)))
+        before = naming.flatten(traced)[0]
+        outputs = outputs_of(fn, fn(*traced[0], **traced[1]), before, traced)
+        written = {path for path, leaf in inputs.items() if isinstance(leaf, jax.Ref)}
+        arrays = {path: x for path, x in outputs if _is_traced(x) and path not in written}
+        paths.extend(arrays)
+        return list(arrays.values())
+
+    leaks = Leaks([fn, *naming.flatten(arguments)[0]])
+    try:
+        with jax.disable_jit(False), emitting.muted():
+            jaxpr = jits.traced_jaxpr(jits.plain_jit(flat).trace(*inputs.values()))
+    except Exception as error:
+        raise CannotReplay(f"JAX cannot trace the function ({brief(error)})") from error
+    finally:
+        replaced_a_value = leaks.take_out()
+    if replaced_a_value:  # then the failed call replaced it too
+        raise CannotReplay(
+            "the function keeps arrays outside its arguments and changes them, so what it read is "
+            "gone. Watch the jitted function that it calls"
+        )
+    return Trace(jaxpr, list(inputs), paths, is_compiled(fn))
+
+
+def is_compiled(fn: object) -> bool:
+    return jits.is_jitted(fn) or jits.is_pmapped(fn) or _frameworks.is_wrapper(fn)
+
+
+def traced_inputs(fn: Callable[..., Any], arguments: Inputs) -> naming.NamedLeaves:
+    return [leaf for leaf in naming.argument_leaves(fn, *arguments) if _is_traced(leaf[1])]
+
+
+def outputs_of(
+    fn: Callable[..., Any], result: object, before: Sequence[object], arguments: Inputs
+) -> naming.NamedLeaves:
+    """The result's leaves, then those of the arguments that are new or may have been written."""
+    old = {id(leaf) for leaf in before if not isinstance(leaf, jax.Ref)}
+    outputs = naming.named_leaves("return", result)
+    if any(id(leaf) not in old for leaf in naming.flatten(arguments)[0]):
+        outputs += [x for x in naming.argument_leaves(fn, *arguments) if id(x[1]) not in old]
+    return read_refs(outputs)
+
+
+def _is_traced(leaf: object) -> bool:
+    """Python numbers stay as they are, since the function may branch on them; unless bad."""
+    if isinstance(leaf, float):
+        return not math.isfinite(leaf)
+    is_numpy = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSUMm"
+    return is_numpy or isinstance(leaf, jax.Array | jax.Ref)

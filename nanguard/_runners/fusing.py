@@ -1,0 +1,185 @@
+"""Builds the guarded program: the user's jitted function, with the screen as one more result."""
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+
+from nanguard import _frameworks
+from nanguard._arrays import naming, sizes
+from nanguard._arrays.predicates import read_refs
+from nanguard._compat import effects, jits
+from nanguard._options import Options
+from nanguard._program import boundaries, build, ir, probes
+from nanguard._program.interpreter import evaluate
+from nanguard._program.trace import Trace, holds
+from nanguard._runners.call import LeafTypes, refuse_misfits
+from nanguard._runners.signature import Signature
+from nanguard._trouble import was_raised_here
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """What the guard knows of the program for one signature.
+
+    Attributes:
+        boundaries: The names of its checks and `at=` boundaries, in program order.
+        screen_is_exact: If not, finite values may overflow the screen's sum and trip it.
+        acts_outside: Whether it prints or calls back.
+        can_rerun: Whether it could run again, with those left out, and give the same results.
+    """
+
+    trace: Trace
+    result_tree: PyTreeDef
+    options: Options
+    boundaries: list[str]
+    checked: LeafTypes
+    screen_is_exact: bool
+    acts_outside: bool
+    can_rerun: bool
+    was_dumped: bool = False
+
+    @functools.cached_property
+    def silently(self) -> Callable[[list[Any]], tuple[list[Any], Any]]:
+        """From inputs to results and screen, without firing the user's prints again."""
+
+        def run(leaves: list[Any]) -> tuple[list[Any], Any]:
+            results = evaluate(self.trace.for_replay, leaves)
+            outputs = zip(self.trace.output_paths, results, strict=True)
+            return results, self.options.selection.screen(outputs, exact=self.screen_is_exact)
+
+        return jits.plain_jit(run)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class PlanNumber:
+    """Leaves the compiled step as part of its result's structure, so `jax.jit` finds the plan.
+
+    It is not the plan itself, because JAX keeps such structures alive after the jit is gone.
+    """
+
+    index: int
+
+
+class Fusion:
+    """One function, as it is traced under one set of options. Get one from `fusion_of`.
+
+    Attributes:
+        guarded: The function to jit. It returns `(result, (PlanNumber, screen, extras))`.
+        may_be_at_fault: Set from the end of the user's Python until the program has run.
+    """
+
+    may_be_at_fault = False
+
+    def __init__(
+        self, function: Callable[..., Any], signature: Signature, options: Options
+    ) -> None:
+        self._function = weakref.ref(function)
+        self._signature, self._options = signature, options
+        self.plans: list[Plan] = []
+        self.guarded = lambda *args, **kwargs: self._stage(args, kwargs)
+        self.guarded.__name__ = getattr(function, "__name__", "guarded")
+
+    def _stage(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        options, selection = self._options, self._options.selection
+        try:
+            trace, result_tree, run = self._trace(args, kwargs)
+        except Exception as error:
+            self.may_be_at_fault = was_raised_here(error)
+            raise
+        self.may_be_at_fault = True
+        leaves = jax.tree.leaves(self._signature.traced(args, kwargs))
+        refs, extras, found = trace.refs(leaves), dict[str, Any](), []
+        if refs and options.keep_inputs is not False:
+            extras["refs_before"] = [ref[...] for ref in refs]
+        if options.at or (trace.jaxpr.effects and holds(trace.jaxpr, ir.is_fatal_check)):
+            program = build.for_execution(trace.jaxpr)
+            found = boundaries.find(program, options.at, trace.input_paths, selection)
+            results, extras["boundary"], _ = probes.run(
+                program, found, leaves, trace.input_paths, selection
+            )
+            result = result_tree.unflatten(results)
+        else:
+            result = run(*args, **kwargs)
+        paths = trace.result_paths or [path for path, _ in naming.named_leaves("return", result)]
+        trace = dataclasses.replace(trace, result_paths=paths)
+        outputs = visible(trace, jax.tree.leaves(result) + refs)
+        inputs = list(zip(trace.input_paths, leaves + trace.captured_refs, strict=True))
+        # A later signature may lack a leaf that a glob names.
+        refuse_misfits(
+            dataclasses.replace(options, must_match=()) if self.plans else options, inputs, outputs
+        )
+        # By the time it is read, there may be nothing left to confirm a trip on.
+        exact = options.lag > 0 and bool(self._signature.donates or refs)
+        screen = selection.screen(outputs, exact=exact)
+        if found:
+            screen = jnp.where(extras["boundary"] == probes.NONE_FAILED, screen, math.nan)
+        checked = selection.select(outputs)
+        if options.history:
+            extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
+        plan = Plan(
+            trace,
+            result_tree,
+            options,
+            boundaries=[boundary.name for boundary in found],
+            checked=[(path, jnp.result_type(leaf)) for path, leaf in checked],
+            screen_is_exact=exact,
+            acts_outside=bool(trace.jaxpr.effects) and holds(trace.jaxpr, build.acts_outside),
+            can_rerun=effects.are_repeatable(trace.jaxpr.effects),
+        )
+        self.plans.append(plan)
+        return result, (PlanNumber(self.plans.index(plan)), screen, extras)
+
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Trace, PyTreeDef, jits.Jitted]:
+        """Run the user's Python, unless JAX has its trace already. Also gives a jit of it."""
+        function: Any = self._function()
+        adapter, signature = _frameworks.adapter_for(function), self._signature
+        inputs = naming.argument_leaves(function, *signature.traced(args, kwargs))
+        paths: list[Any] = [[path for path, _ in inputs], ()]
+
+        @functools.wraps(function, updated=())
+        def named(*args: Any, **kwargs: Any) -> Any:
+            assert adapter is not None
+            traced = signature.traced(args, kwargs)
+            result, *paths[:] = adapter.call_and_name(function, (args, kwargs), traced)
+            return result
+
+        run = jits.with_statics(signature.settings, named if adapter else function)
+        traced = run.trace(*args, **kwargs)
+        return Trace(jits.traced_jaxpr(traced), paths[0], paths[1], True), traced.out_tree, run
+
+
+_fusions: dict[int, dict[object, Fusion]] = {}  # by the function's `id`
+
+
+def fusion_of(function: Callable[..., Any], signature: Signature, options: Options) -> Fusion:
+    """JAX compiles once for all jits of one function, so all their guards share one `Fusion`."""
+    if id(function) not in _fusions:
+        _fusions[id(function)] = {}
+        weakref.finalize(function, _fusions.pop, id(function)).atexit = False
+    policy: Any = "skip" if options.on_error == "skip" else "raise"
+    # What only the host needs could hold the function, which this table must not keep alive.
+    options = dataclasses.replace(options, on_error=policy, step=None, logger=None, bundle_dir=None)
+    fusion = Fusion(function, signature, options)
+    return _fusions[id(function)].setdefault((signature.settings, repr(options)), fusion)
+
+
+def forget(function: Callable[..., Any]) -> None:
+    """Have JAX trace the function again for every guard of it."""
+    fusions = _fusions.get(id(function), {})
+    while fusions:
+        jits.plain_jit(fusions.popitem()[1].guarded).clear_cache()
+
+
+def visible(trace: Trace, outputs: list[Any]) -> naming.NamedLeaves:
+    named = zip(trace.output_paths, outputs, strict=True)
+    return read_refs(leaf for leaf in named if leaf[0] is not None)

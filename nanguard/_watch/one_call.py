@@ -1,0 +1,57 @@
+"""Diagnoses one call and leaves no mark: it logs nothing, and uses nothing up."""
+
+import contextvars
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._arrays import naming
+from nanguard._arrays.predicates import is_on_device
+from nanguard._errors import Inputs, NumericalInstabilityException
+from nanguard._events import emitting
+from nanguard._frameworks import nnx
+from nanguard._options import Options
+from nanguard._watch.guard import Guard
+from nanguard.report import Report
+
+is_running = contextvars.ContextVar("is_running", default=False)
+
+
+def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Report | None:
+    token = is_running.set(True)
+    try:
+        with emitting.muted():
+            guard_like(Guard(fn, options))(*_copied(arguments))
+    except NumericalInstabilityException as error:
+        return error.report if options.step else dataclasses.replace(error.report, step=None)
+    finally:
+        is_running.reset(token)
+    return None
+
+
+def guard_like(guard: Guard) -> Guard:
+    """A guard that raises at once, and shares no counts or unread calls with this one."""
+    changes: Any = {"on_error": "raise", "state": None, "lag": 0, "history": 0, "bundle_dir": None}
+    quiet = Guard(guard.fn, dataclasses.replace(guard.options, **changes))
+    quiet.takes_pending = False
+    return quiet
+
+
+def _copied(arguments: Inputs) -> Inputs:
+    """The function may donate its arguments, or write to them."""
+    leaves, tree = naming.flatten(nnx.with_own_variables(arguments), whole_variables=True)
+    return tree.unflatten(map(_copy, leaves))
+
+
+def _copy(leaf: Any) -> Any:
+    if naming.is_nnx_variable(leaf):  # a clone already, which may stand in several places
+        leaf.set_value(jax.tree.map(_copy, leaf.get_value()))
+    elif isinstance(leaf, jax.Ref):
+        return jax.new_ref(jnp.copy(leaf[...]))
+    elif is_on_device(leaf) and not leaf.is_deleted():
+        return jax.device_put(leaf, may_alias=False)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -1,0 +1,124 @@
+"""A function that is not jitted keeps all its effects, and diagnosis takes none of them back."""
+
+import collections
+import dataclasses
+import threading
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nanguard
+from tests.helpers import BAD, GOOD, assert_blames_culprit, assert_same_bits, failure, logarithm
+
+
+@dataclasses.dataclass
+class Metrics:
+    loss: object
+
+
+class Trainer:
+    def __init__(self):
+        self.weights, self.losses, self.recent = jnp.ones(2), [], collections.deque(maxlen=2)
+
+    def step(self, state, batches):
+        loss = logarithm(next(batches)).sum()
+        self.weights = self.weights - loss
+        self.losses.append({"loss": loss})
+        self.recent.append(loss)
+        state["w"] = state["w"] * loss
+        state["seen"] += np.float64(0.1)
+        return state, Metrics(loss), "text"
+
+
+@pytest.mark.parametrize("at", [(), "inputs", "ops"])
+def test_every_effect_of_a_healthy_call_is_the_bare_ones(at):
+    def train(wrap):
+        trainer, state = Trainer(), {"w": jnp.ones(2), "seen": np.zeros(2)}
+        step, batches, seen = wrap(trainer.step), iter([GOOD, GOOD * 2, GOOD * 3]), state["seen"]
+        for _ in range(3):
+            returned, metrics, text = step(state, batches)
+        assert text == "text"
+        return (
+            state,
+            seen,
+            returned,
+            metrics.loss,
+            trainer.weights,
+            trainer.losses,
+            [*trainer.recent],
+        )
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_same_bits(train(nanguard.watch(at=at)), train(lambda f: f))
+
+
+def test_at_refuses_a_function_that_needs_real_values_and_leaves_no_tracer():
+    seen = []
+
+    def step(x):
+        seen.append(x * 2)
+        return float(x.sum())
+
+    with pytest.raises(nanguard.NanguardError, match="at= needs to trace"):
+        nanguard.watch(step, at="ops")(jnp.ones(2))
+    assert seen == []
+    assert nanguard.watch(step, at="inputs")(jnp.ones(2)) == 2
+
+
+def test_diagnosis_takes_out_its_tracers_and_nothing_else():
+    log, counts = [], {"other thread": 0}
+
+    def other_thread():
+        counts["other thread"] += 1
+        log.append("line")
+
+    def step(x):
+        log.append(loss := logarithm(x))
+        (thread := threading.Thread(target=other_thread)).start()
+        thread.join()
+        return loss
+
+    assert_blames_culprit(failure(nanguard.watch(step), BAD).report)
+    assert counts == {"other thread": 2}
+    assert [isinstance(x, str) for x in log] == [False, True, True]
+
+
+CONSUMERS = {
+    "jit": jax.jit(lambda state: logarithm(state["w"]), donate_argnums=0),
+    "pmap": jax.pmap(lambda state: logarithm(state["w"]), donate_argnums=0),
+    "plain": lambda state: CONSUMERS["jit"](state),
+    "in place": lambda state: state.update(w=logarithm(state["w"])),
+    "ref": jax.jit(lambda state: state["ref"].set(logarithm(state["w"]))),
+}
+
+
+@pytest.mark.parametrize("fn", CONSUMERS.values(), ids=CONSUMERS)
+def test_diagnose_leaves_the_arguments_as_they_were(fn):
+    state = {"w": jax.pmap(lambda x: x)(BAD), "ref": jax.new_ref(jnp.asarray(GOOD))}
+    if fn not in (CONSUMERS["ref"], CONSUMERS["in place"]):
+        state["ref"] = jnp.asarray(GOOD)
+    elif fn is CONSUMERS["ref"]:
+        state["w"] = jnp.asarray(BAD)
+    assert_blames_culprit(nanguard.diagnose(fn, state))
+    assert_same_bits([state["w"], state["ref"][...]], [BAD, GOOD])
+
+
+def test_diagnose_leaves_other_failures_waiting():
+    late = nanguard.watch(jax.jit(logarithm), lag=1, name="late")
+    late(BAD)
+    assert nanguard.diagnose(lambda x: late(x), GOOD) is None
+    assert failure(nanguard.sync).report.function == "late"
+
+    mesh = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    check = jax.shard_map(
+        nanguard.check_finite, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")
+    )
+    jax.block_until_ready(jax.jit(check)(GOOD * np.nan))
+    jax.effects_barrier()
+    assert nanguard.diagnose(jax.jit(logarithm), GOOD) is None
+    assert nanguard.diagnose(logarithm, GOOD) is None
+    failure(nanguard.sync)
