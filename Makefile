@@ -11,7 +11,7 @@ SELECT_newest := --ignore tests/frameworks -m 'not framework'
 
 EXTRAS_demo := html,replay
 EXTRAS_bench := html,replay
-EXTRAS_test := html,prometheus,replay,tensorboard,wandb
+EXTRAS_test := html,prometheus,remote,replay,tensorboard,wandb
 
 UV := .venvs/uv/bin/uv
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get

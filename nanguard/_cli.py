@@ -19,6 +19,7 @@ import numpy as np
 from nanguard import _settings
 from nanguard._arrays import statistics
 from nanguard._errors import NanguardError, NumericalInstabilityException, UsageError, nearest
+from nanguard._events import files
 from nanguard._inline.pending import sync
 from nanguard._render import page
 from nanguard._tools import switch
@@ -148,7 +149,9 @@ def _report(bundle: str, output: str | None) -> int:
     """Write a crash bundle's report as one HTML file."""
     html = page.document(load_bundle(bundle).report)
     path = Path(output or Path(bundle).with_suffix(".html"))
-    if path.exists() and path.samefile(bundle):
+    if files.as_url(bundle):
+        path = path if output else Path(path.name)
+    elif path.exists() and path.samefile(bundle):
         raise UsageError(f"{path} is the bundle itself. Give another --output.")
     try:
         path.write_text(html, encoding="utf-8")

@@ -80,6 +80,12 @@ def _path(text: str) -> str:
     return os.path.expanduser(_unquoted(text))
 
 
+def _local_path(text: str) -> str:
+    if "://" in text:
+        raise ValueError("a local path, not a URL")
+    return _path(text)
+
+
 def _unquoted(text: str) -> str:
     """Docker's env files and cmd.exe leave the quotes on."""
     return text[1:-1].strip() if len(text) > 1 and text[0] == text[-1] in "'\"" else text
@@ -111,7 +117,7 @@ ALLOW_INF: Setting[bool | tuple[str, ...]] = Setting(
 )
 BUNDLE_DIR: Setting[str | None] = Setting(
     "NANGUARD_BUNDLE_DIR",
-    "folder",
+    "folder or URL",
     _path,
     None,
     "The default for `bundle_dir`: where crash bundles go.",
@@ -138,7 +144,7 @@ EXCLUDE: Setting[tuple[str, ...]] = Setting(
     "The global switch passes over functions with these names.",
 )
 LOG: Setting[str | None] = Setting(
-    "NANGUARD_LOG", "file", _path, None, "Append every event to this file, as JSON lines."
+    "NANGUARD_LOG", "file", _local_path, None, "Append every event to this file, as JSON lines."
 )
 INTERPRET = Setting(
     "NANGUARD_INTERPRET",
@@ -148,7 +154,11 @@ INTERPRET = Setting(
     "Run watched steps eagerly, and raise from the guilty line.",
 )
 DUMP: Setting[str | None] = Setting(
-    "NANGUARD_DUMP", "folder", _path, None, "Write each guarded compilation's jaxprs and HLO here."
+    "NANGUARD_DUMP",
+    "folder",
+    _local_path,
+    None,
+    "Write each guarded compilation's jaxprs and HLO here.",
 )
 DUMP_ONLY: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_DUMP_ONLY", "globs", _globs, (), "Dump only functions with these names."

@@ -33,7 +33,7 @@ class JsonLines:
     """Appends each event to a file as one line, whole even if several processes share the file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.path.abspath(os.path.expanduser(path))
+        self._path = files.local_path(path)
 
     def __call__(self, event: Event) -> None:
         files.append_line(self._path, json.dumps(event))

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+import posixpath
 import re
 import secrets
 import shutil
@@ -15,16 +16,17 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from nanguard import _settings
-from nanguard._errors import BundleError
+from nanguard._errors import BundleError, import_extra
 from nanguard._events import files
 from nanguard._events.emitting import process_index
+from nanguard._trouble import Contained
 
 FORMAT = 1
 MOST_BUNDLES = 20
 
 _MANIFEST = "manifest.json"
 _KIND = "nanguard bundle"
-_OWN_NAME = re.compile(r"\w+-\d{8}T\d{6}-p\d+-[0-9a-f]{8}\.nanguard")
+_OWN_NAME = re.compile(r"\w+-(\d{8}T\d{6})-p\d+-[0-9a-f]{8}\.nanguard")
 _PARTIAL = ".nanguard-partial-"
 _ABANDONED_AFTER = 3600.0  # seconds
 _SPARE_DISK = 256 << 20  # left free, so that the user's checkpoint may still fit
@@ -54,7 +56,10 @@ def size_limit() -> int:
 
 
 def write(folder: str, name: str, manifest: Manifest, blobs: Mapping[str, Any]) -> str:
-    """Write a bundle that appears whole or not at all, and return its path."""
+    """Write a bundle that appears whole or not at all, and return its path or URL."""
+    if files.as_url(folder):
+        with tempfile.TemporaryDirectory() as local:
+            return _upload(Path(write(local, name, manifest, blobs)), folder)
     os.makedirs(folder, mode=0o700, exist_ok=True)
     if shutil.disk_usage(folder).free < sum(map(len, blobs.values())) + _SPARE_DISK:
         raise OSError(f"it would leave less than {_SPARE_DISK >> 20} MB free in {folder}")
@@ -79,12 +84,26 @@ def write(folder: str, name: str, manifest: Manifest, blobs: Mapping[str, Any]) 
     return str(path)
 
 
+def _upload(bundle: Path, url: str) -> str:
+    system, folder = import_extra("fsspec", "remote").url_to_fs(url)
+    partial = posixpath.join(folder, _PARTIAL + bundle.name)
+    system.makedirs(folder, exist_ok=True)
+    system.put_file(str(bundle), partial)
+    system.mv(partial, posixpath.join(folder, bundle.name))
+    with Contained():  # not every store gives times, so this goes by the one in the name
+        names = (_OWN_NAME.fullmatch(posixpath.basename(x)) for x in system.ls(folder, False))
+        older = sorted((found[1], found[0]) for found in names if found and found[0] != bundle.name)
+        for _, name in older[: 1 - MOST_BUNDLES]:
+            system.rm_file(posixpath.join(folder, name))
+    return posixpath.join(url, bundle.name)
+
+
 def _prune(folder: Path) -> None:
-    files = sorted((file.stat().st_mtime, file) for file in folder.iterdir())
-    bundles = [file for _, file in files if _OWN_NAME.fullmatch(file.name)]
+    found = sorted((file.stat().st_mtime, file) for file in folder.iterdir())
+    bundles = [file for _, file in found if _OWN_NAME.fullmatch(file.name)]
     abandoned = [
         file
-        for modified, file in files
+        for modified, file in found
         if file.name.startswith(_PARTIAL) and time.time() - modified > _ABANDONED_AFTER
     ]
     for file in bundles[:-MOST_BUNDLES] + abandoned:
@@ -93,8 +112,10 @@ def _prune(folder: Path) -> None:
 
 def read(path: str | os.PathLike[str]) -> tuple[Manifest, dict[str, bytes]]:
     """Return the manifest and every blob, each checked against its CRC."""
+    url = files.as_url(path) and files.path_or_url(path)
+    opener = import_extra("fsspec", "remote").open if url else open
     try:
-        with zipfile.ZipFile(path) as archive:
+        with opener(url or path, "rb") as file, zipfile.ZipFile(file) as archive:
             if _MANIFEST not in archive.namelist():
                 raise BundleError(f"{path} is not a nanguard bundle: it has no {_MANIFEST}.")
             _refuse_oversized(path, archive.infolist())

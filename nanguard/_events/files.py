@@ -42,4 +42,6 @@ def as_url(path: str | os.PathLike[str]) -> str | None:
     found = re.fullmatch(r"(\w[\w+.:-]+):(/+)(.*)", os.fspath(path))
     if found is None:
         return None
-    return found[0] if found[2] != "/" else f"{found[1]}://{'/' * (found[1] == 'file')}{found[3]}"
+    return (
+        found[0] if found[2] != "/" else f"{found[1]}://{'/' * found[1].endswith('file')}{found[3]}"
+    )

@@ -10,6 +10,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -238,3 +239,31 @@ def test_opening_imports_and_calls_nothing(tmp_path):
     assert "this" not in sys.modules
     assert (unloaded, loaded) == ({}, {"code": 3})
     assert code is not sys.exit
+
+
+@pytest.mark.parametrize("scheme", ["memory:/", "file://", "simplecache::file://"])
+@pytest.mark.parametrize("spelling", [str, Path], ids=["str", "Path"])
+def test_bundles_go_to_a_url_and_are_pruned_there(scheme, spelling, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "MOST_BUNDLES", 2)
+    monkeypatch.chdir(tmp_path)
+    url = f"{scheme}{tmp_path}/crashes"
+    step = nanguard.watch(STEP, bundle_dir=spelling(url))
+    *_, error = [failure(step, BAD) for _ in range(3)]
+    system, folder = fsspec.url_to_fs(url)
+    assert len(system.ls(folder)) == 2
+    assert os.listdir() == ([] if "memory" in scheme else ["crashes"])
+    location = error.__notes__[0].removeprefix("Crash bundle: ")
+    assert nanguard.load_bundle(location).report == error.report
+
+
+def test_a_url_that_cannot_be_served_is_refused(monkeypatch):
+    with pytest.raises(nanguard.NanguardError, match="Protocol not known: nosuch"):
+        nanguard.watch(STEP, bundle_dir="nosuch://bucket")
+    with pytest.raises(nanguard.NanguardError, match="only a local path"):
+        nanguard.sinks.JsonLines("memory://events.jsonl")
+    monkeypatch.setitem(sys.modules, "fsspec", None)
+    with pytest.raises(nanguard.NanguardError, match="`remote` extra"):
+        nanguard.watch(STEP, bundle_dir="memory://crashes")
+    monkeypatch.setenv("NANGUARD_LOG", "memory://events.jsonl")
+    with pytest.raises(nanguard.NanguardError, match="not a URL"):
+        nanguard.watch(STEP)
