@@ -8,7 +8,6 @@ import os
 import runpy
 import sys
 import traceback
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -180,7 +179,7 @@ def _numpy_summaries(file: str) -> list[ArraySummary]:
         loaded = np.load(file, mmap_mode="r", allow_pickle=False)
         arrays = {Path(file).stem: loaded} if isinstance(loaded, np.ndarray) else loaded
         summaries = [statistics.summarize_leaf(name, np.asarray(arrays[name])) for name in arrays]
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+    except Exception as error:  # numpy, zipfile and zlib have many ways to say so
         raise UsageError(f"Cannot read {file} as numpy arrays ({brief(error)}).") from error
     for summary in summaries:
         if summary.dtype.startswith(("|V", "[")):

@@ -45,7 +45,10 @@ def test_inspect(tmp_path, capsys):
     np.savez(tmp_path / "both.npz", good=GOOD, bad=GOOD * np.inf)
     np.savez(tmp_path / "untyped.npz", x=np.zeros(2, jnp.bfloat16))
     np.save(tmp_path / "pickled.npy", np.array([{}]))
+    np.savez_compressed(damaged := tmp_path / "damaged.npz", x=np.random.default_rng(0).random(999))
+    damaged.write_bytes(damaged.read_bytes()[:70] + b"\xff" * 60 + damaged.read_bytes()[130:])
     expected = {
+        damaged: (2, "Cannot read"),
         tmp_path / "clean.npy": (0, "0 NaN, 0 Inf, 4 finite: min 1  max 4"),
         tmp_path / "both.npz": (1, "0 NaN, 4 Inf"),
         tmp_path / "untyped.npz": (2, "save them as float32"),
