@@ -11,6 +11,7 @@ from nanguard._trouble import warn
 
 _T = TypeVar("_T")
 
+_QUOTES = "'\"\u2018\u2019\u201c\u201d"
 POLICIES = ("raise", "warn", "skip", "debug")
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
@@ -61,9 +62,13 @@ def _policy(text: str) -> str:
     return word
 
 
-def _globs(text: str) -> tuple[str, ...]:
-    parts = re.findall(r"(?:\[[^\]]*\]|[^,])+", _unquoted(text))  # a key may hold a comma
-    return tuple(part.strip() for part in parts if part.strip())
+def _globs(text: str, separators: str = r",;\s") -> tuple[str, ...]:
+    """Inside a key's brackets, separators and quotes are part of the glob."""
+    text = _unquoted(text) if _unquoted(text).startswith("[") else text
+    if text.startswith(("[", "(")):  # a list, as Python or JSON writes it
+        text = text[1:-1]
+    parts = re.findall(rf"(?:\[[^\]]*\]|<[^>]*>|[^{separators}])+", text)
+    return tuple(filter(None, (part.strip().strip(_QUOTES).strip() for part in parts)))
 
 
 def _boolean_or_globs(text: str) -> bool | tuple[str, ...]:
@@ -161,7 +166,11 @@ DUMP: Setting[str | None] = Setting(
     "Write each guarded compilation's jaxprs and HLO here.",
 )
 DUMP_ONLY: Setting[tuple[str, ...]] = Setting(
-    "NANGUARD_DUMP_ONLY", "globs", _globs, (), "Dump only functions with these names."
+    "NANGUARD_DUMP_ONLY",
+    "globs",
+    lambda text: _globs(text, ",;"),  # `name=` may hold a space
+    (),
+    "Dump only functions with these names.",
 )
 
 

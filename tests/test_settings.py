@@ -27,6 +27,13 @@ def test_ways_to_say_no(text, monkeypatch):
         ("a, b ,", ("a", "b")),
         ("return['x,y'],state.*", ("return['x,y']", "state.*")),
         ('"return[0]"', ("return[0]",)),
+        *((text, ("a", "b*")) for text in ('"a","b*"', "'a', 'b*'", '"a,b*"', "a;b*", "a b*")),
+        *(
+            (text, ("a", "b*"))
+            for text in ("a\r\nb*", '["a", "b*"]', "\u201ca\u201d;\u201cb*\u201d")
+        ),
+        ("""'["return['a; b']", "x[0]"]'""", ("return['a; b']", "x[0]")),
+        ("<captured Ref>[0];f.<locals>.g", ("<captured Ref>[0]", "f.<locals>.g")),
     ],
 )
 def test_lists_of_globs(text, globs, monkeypatch):
