@@ -10,8 +10,9 @@ import weakref
 from typing import Any
 
 from nanguard._errors import UsageError, import_extra
-from nanguard._events import files
+from nanguard._events import delivery, files
 from nanguard._events.delivery import Event
+from nanguard._trouble import Contained
 from nanguard.report import Report
 
 __all__ = ["JsonLines", "Prometheus", "TensorBoard", "Wandb"]
@@ -25,6 +26,8 @@ _LEVELS = {
     "absmax": "The largest magnitude in any checked leaf. Needs history=.",
     "limit_share": "The largest share of its dtype's limit that a leaf uses. Needs history=.",
 }
+
+_MOST_WAITING = 10_000
 
 _metrics_by_registry: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -66,7 +69,9 @@ class TensorBoard:
 class Wandb:
     """Logs running counts to a W&B run, and the latest report to its summary.
 
-    It never advances the run's step. Its charts have `nanguard/step` as their x-axis.
+    Its charts have `nanguard/step` as their x-axis. A W&B step has room for one point, and to
+    advance it would cost you your next `log`. So each failure waits for a step of yours that holds
+    none yet, and those that are left are written when the run finishes.
     """
 
     def __init__(self, run: Any) -> None:
@@ -74,15 +79,34 @@ class Wandb:
             raise UsageError(f"Wandb needs the result of wandb.init(), not {type(run).__name__}.")
         self._run = run
         self._totals = _Totals()
+        self._waiting: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_WAITING)
+        self._taken_step: int | None = None  # the W&B step that holds the latest failure
         run.define_metric("nanguard/*", step_metric="nanguard/step")
+        with Contained("cannot give each failure its own point in W&B"):
+            sdk = import_extra("wandb.sdk.wandb_run", "wandb")
+            run._teardown_hooks.append(sdk.TeardownHook(self._finish, sdk.TeardownStage.EARLY))
 
     def __call__(self, event: Event) -> None:
         prefix = _prefix(event)
-        row = {f"{prefix}/{name}": value for name, value in self._totals.after(event).items()}
-        # With a step W&B would drop a late row; a commit would cost the user their next one.
-        self._run.log({**row, "nanguard/step": event["step"] or 0}, commit=False)
+        for one in _one_for_each_step(event):
+            row = {f"{prefix}/{name}": value for name, value in self._totals.after(one).items()}
+            row["nanguard/step"] = one["step"] or 0
+            if _counts(one)["failures"] or _counts(one)["warnings"]:
+                self._waiting.append(row)
+        # In W&B's shared mode a run has no step to protect.
+        step = None if self._run.settings.mode == "shared" else self._run.step
+        if step is None or step != self._taken_step:
+            self._taken_step = step if self._waiting else None
+            self._run.log(self._waiting.popleft() if self._waiting else row, commit=step is None)
         if text := _text(event):
             self._run.summary[f"{prefix}/report"] = text
+
+    def _finish(self) -> None:
+        delivery.flush()
+        with Contained("could not write its last points to W&B"):
+            while self._waiting:
+                self._run.log({}, commit=True)
+                self._run.log(self._waiting.popleft(), commit=False)
 
 
 class Prometheus:
@@ -116,6 +140,8 @@ class Prometheus:
 
 
 class _Totals:
+    """Running counts, by function."""
+
     def __init__(self) -> None:
         self._counts: dict[str, collections.Counter[str]] = {}
 
@@ -123,6 +149,13 @@ class _Totals:
         totals = self._counts.setdefault(event["function"], collections.Counter())
         totals.update(_counts(event))
         return {**totals, **_levels(event)}
+
+
+def _one_for_each_step(event: Event) -> list[Event]:
+    """A `nanguard.repeated` event as one for each step that it lists, and one for any others."""
+    *listed, _ = event["steps"] if event["event"] == "nanguard.repeated" else [None]
+    rest = event | {"count": event["count"] - len(listed)} if listed else event
+    return [*(event | {"step": step, "count": 1} for step in listed), rest]
 
 
 def _counts(event: Event) -> dict[str, int]:

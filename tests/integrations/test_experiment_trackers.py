@@ -75,3 +75,24 @@ def test_a_missing_client_names_its_extra(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tensorboardX.summary", None)
     with pytest.raises(ImportError, match="`tensorboard` extra"):
         nanguard.sinks.TensorBoard(tmp_path)
+
+
+@pytest.mark.parametrize("log_every", [None, 4], ids=["user never logs", "user logs each epoch"])
+def test_each_failure_is_its_own_point_in_wandb(log_every, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    step, bad = nanguard.watch(jax.jit(jax.numpy.log), on_error="warn"), [1, 2, 3, 5, 6]
+    with wandb.init(mode="offline", dir=tmp_path) as run:
+        nanguard.add_sink(sink := nanguard.sinks.Wandb(run))
+        for number in range(8):
+            step(-1.0 if number in bad else 1.0)
+            if log_every and number % log_every == log_every - 1:
+                nanguard.sync()
+                run.log({"mine": number}, step=number // log_every)
+        nanguard.sync()
+    nanguard.remove_sink(sink)
+    wandb.teardown()
+    rows = [as_dict(r.history.item) for r in offline_records(tmp_path) if r.HasField("history")]
+    points = [(row.get("nanguard/step"), row.get("nanguard/log/failures")) for row in rows]
+    assert [point for point in points if point[1]] == list(zip(bad, range(1, 6), strict=True))
+    mine = [(row["_step"], row["mine"]) for row in rows if "mine" in row]
+    assert mine == ([(0, 3), (1, 7)] if log_every else [])
