@@ -1,6 +1,7 @@
 """Writes an event to structlog or to `logging`: whole for machines, and short for a terminal."""
 
 import functools
+import inspect
 import json
 import logging
 from typing import Any, Protocol
@@ -21,12 +22,20 @@ class Logger(Protocol):
 
 
 def write(logger: Logger | None, level: str, event: Event) -> None:
-    if logger is None:  # unconfigured, structlog prints to stdout, which may be the user's data
-        logger = structlog.get_logger("nanguard") if structlog.is_configured() else own_logger()
+    logger = _default_logger() if logger is None else logger
     if isinstance(logger, logging.Logger | logging.LoggerAdapter):
         _to_logging(logger, level, event)
     else:
         _to_structlog(logger, level, event)
+
+
+def _default_logger() -> Logger:
+    if not structlog.is_configured():  # it would print to stdout, which may be the user's data
+        return own_logger()
+    wrapper = structlog.get_config()["wrapper_class"]
+    if inspect.iscoroutinefunction(getattr(wrapper, "error", None)):  # that needs an event loop
+        wrapper = structlog.stdlib.BoundLogger
+    return structlog.wrap_logger(None, wrapper_class=wrapper, logger_factory_args=["nanguard"])
 
 
 def is_terminal(stream: Any) -> bool:
