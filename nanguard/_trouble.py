@@ -43,7 +43,7 @@ class Contained:
     """A `with` block whose errors cost only that block. Nothing else in nanguard swallows one.
 
     Args:
-        loss: What the user loses if the block fails. If given, it is logged with the reason.
+        loss: What the user loses if the block fails. If given, it is logged once with the reason.
 
     Attributes:
         reason: Why the block failed, or None if it did not.
@@ -65,8 +65,13 @@ class Contained:
         self.reason = str(error) if isinstance(error, NanguardError) else brief(error)
         own_logger().debug("nanguard went on after an error.", exc_info=error)
         if self._loss:
-            own_logger().warning("nanguard %s: %s", self._loss, self.reason)
+            _say_once(f"nanguard {self._loss}: {self.reason}")
         return True
+
+
+@functools.lru_cache(maxsize=256)
+def _say_once(message: str) -> None:
+    own_logger().warning("%s", message)
 
 
 def was_raised_here(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ def clean_slate(monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.delenv("XLA_FLAGS", raising=False)  # subprocesses get one device
     monkeypatch.setattr(_trouble, "reraise_bugs", True)
+    _trouble._say_once.cache_clear()
     yield
     nanguard.disable()
     nanguard.sync()  # no test may leave a failure behind for the next

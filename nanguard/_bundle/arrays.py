@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh
 
 from nanguard._arrays.predicates import is_key, raw
 from nanguard._compat import private
+from nanguard._trouble import Contained
 
 Record = dict[str, Any]
 
@@ -53,7 +54,8 @@ def decode(record: Mapping[str, Any], data: bytes) -> Any:
     with jax.enable_x64(True):  # or 64-bit values would be cut short
         array = jax.device_put(values, _decode_sharding(record["sharding"]))
         if record["weak_type"]:
-            array = private("lax.lax._convert_element_type")(array, array.dtype, weak_type=True)
+            with Contained("cannot give back a weak type"):
+                array = private("lax.lax._convert_element_type")(array, array.dtype, weak_type=True)
     return jax.random.wrap_key_data(array, impl=record["key"]) if record["key"] else array
 
 

@@ -37,16 +37,18 @@ def register_rules(primitive: Primitive, batch: Callable[..., Any]) -> None:
 
     def on_each_shard(mesh: Any, *operands: Any, **params: Any) -> Any:
         callback = functools.partial(primitive.impl, **params)
-        rule = private("shard_map.eager_rules")[private("debugging.debug_callback_p")]
-        return rule(mesh, *operands, callback=callback, effect=debug_effect(), partitioned=False)
+        return eager_rule(
+            mesh, *operands, callback=callback, effect=debug_effect(), partitioned=False
+        )
 
     batching.fancy_primitive_batchers[primitive] = under_vmap
-    with Contained(f"may run {primitive} only once under jax.checkpoint"):
+    with Contained("may check only once under jax.checkpoint"):
         rule = functools.partial(
             private("debugging._debug_partial_eval_custom"), primitive=primitive
         )
         partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
-    with Contained(f"cannot run {primitive} in a shard_map that is not jitted"):
+    with Contained("cannot check in a shard_map that is not jitted"):
+        eager_rule = private("shard_map.eager_rules")[private("debugging.debug_callback_p")]
         private("shard_map.eager_rules")[primitive] = on_each_shard
 
 

@@ -16,7 +16,7 @@ from numpyro.infer import SVI, Trace_ELBO
 
 import nanguard
 from tests import training
-from tests.helpers import assert_blames_culprit, assert_same_bits, failure
+from tests.helpers import assert_blames_culprit, assert_same_bits, failure, named
 
 ADAM = optax.adam(1e-2)
 
@@ -232,3 +232,41 @@ def test_a_healthy_transformer_with_an_inf_mask_passes_at_every_operation():
     np.testing.assert_allclose(
         nanguard.watch(bare, at="ops")(params, x)[0], bare(params, x)[0], 1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "drop"),
+    [
+        ("nnx", lambda patch: patch.setattr("nanguard._frameworks.Nnx.jit_attribute", "gone")),
+        ("equinox", lambda patch: patch.setattr("nanguard._frameworks.Equinox.jit_attribute", "x")),
+        ("equinox donated", lambda patch: patch.delattr("equinox._compile_utils.hashable_combine")),
+    ],
+)
+def test_a_private_name_that_a_framework_drops(name, drop, monkeypatch, events, as_released):
+    build, leaf, _ = FRAMEWORKS[name]
+    drop(monkeypatch)
+    report = failure(train, build, nanguard.watch(name=name), range(6), {4}).report
+    assert_blames_culprit(report)
+    assert (report.step, leaf in [array.path for array in report.arrays]) == (4, True)
+    assert [event["kind"] for event in named(events, "warning")] == ["not_fused"]
+
+
+def test_at_on_a_plain_nnx_step_updates_the_model():
+    def plain(step):
+        return nanguard.watch(step.__wrapped__, at="ops")
+
+    expected = train(flax_nnx, lambda step: step.__wrapped__, range(3))
+    np.testing.assert_allclose(train(flax_nnx, plain, range(3)), expected, rtol=1e-5)
+    assert_blames_culprit(failure(train, flax_nnx, plain, range(3), {2}).report)
+
+
+@pytest.mark.parametrize("name", ["nnx", "nnx donated", "equinox donated"])
+def test_diagnose_neither_updates_nor_donates_a_model(name):
+    step, state, advance, parameters = FRAMEWORKS[name][0]()
+    before, reports = np.array(parameters(state)), []
+    for poisoned in (False, True):
+        x = jnp.asarray(training.batch(0, poisoned)["x"])
+        advance(lambda *args: reports.append(nanguard.diagnose(step, *args)), state, x)
+    assert reports[0] is None
+    assert_blames_culprit(reports[1])
+    assert_same_bits(parameters(state), before)
