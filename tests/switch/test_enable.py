@@ -1,5 +1,6 @@
 import copy
 import functools
+import runpy
 import sys
 import types
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import ode
 
 import nanguard
 from tests import training
@@ -62,9 +64,11 @@ def test_globals_that_were_jitted_before_are_guarded(monkeypatch):
     assert module.step is step
 
 
-def test_jaxs_own_helpers_and_inner_jits_pass(events):
+def test_jaxs_own_helpers_and_inner_jits_pass(events, monkeypatch):
+    monkeypatch.setenv("NANGUARD_ONLY", "*")
     nanguard.enable()
-    jnp.full(3, -jnp.inf), jnp.log(0.0), jax.nn.softmax(jnp.full(2, -jnp.inf))
+    odeint = runpy.run_path(ode.__file__)["odeint"]  # jitted only now, as by a late import
+    assert np.isnan(odeint(lambda y, t: y, np.float32("nan"), jnp.arange(2.0))).all()
     inner = jax.jit(logarithm)
     jax.jit(lambda x: jnp.nan_to_num(inner(x)))(BAD)
     assert len(named(events, "started")) == 1
@@ -128,3 +132,14 @@ def test_a_guarded_function_still_acts_like_a_jitted_one():
     assert "stablehlo.log" in step.lower(GOOD).as_text()
     np.testing.assert_array_equal(cloudpickle.loads(cloudpickle.dumps(step))(GOOD), step(GOOD))
     failure(copy.deepcopy(step), BAD)
+
+
+def test_the_step_count_outlives_a_pause_and_other_options():
+    nanguard.enable()
+    step = jax.jit(logarithm)
+    step(GOOD)
+    with nanguard.disable():
+        step(GOOD)
+    with nanguard.enable(on_error="warn"):
+        step(GOOD)
+    assert failure(step, BAD).report.step == 2

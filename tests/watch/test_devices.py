@@ -40,9 +40,14 @@ COLLECTIVES = {
 }
 
 
+def without_the_guilty_device(f):
+    """Then the bad value is returned only if it crossed to another device."""
+    return lambda x: f(x).reshape(4, -1)[np.array([0, 1, 3])]
+
+
 @pytest.mark.parametrize("collective", COLLECTIVES.values(), ids=COLLECTIVES)
 @pytest.mark.parametrize(
-    "transform", [lambda f: f, lambda f: jax.grad(lambda x: (f(x) ** 2).sum())]
+    "transform", [without_the_guilty_device, lambda f: jax.grad(lambda x: (f(x) ** 2).sum())]
 )
 def test_shard_map_with_collectives(collective, transform):
     @jax.shard_map(mesh=mesh(), in_specs=jax.P("data"), out_specs=jax.P("data"))
