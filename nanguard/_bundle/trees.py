@@ -44,6 +44,8 @@ class NotSaved:
 
 @dataclasses.dataclass
 class Writer:
+    """Describes a pytree as JSON. Each array goes to `add_array`, which gives its number."""
+
     add_array: Callable[[Any], int]
     names: Mapping[str, Any]  # the globals of the step's module
 

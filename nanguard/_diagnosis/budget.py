@@ -17,10 +17,12 @@ _CHECKS_PER_VOTE = 64
 
 
 class OutOfTime(CannotReplay):
-    pass
+    """`diagnose_timeout` has passed."""
 
 
 class Budget:
+    """A deadline, which diagnosis looks at between operations."""
+
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds

@@ -13,6 +13,8 @@ from nanguard.report import Origin
 
 @dataclasses.dataclass(frozen=True)
 class _Fault:
+    """The facts that a hint may rest on."""
+
     origin: Origin
     values: Sequence[Any]  # the operands at the culprit element, if the operation is elementwise
     dtype: Any

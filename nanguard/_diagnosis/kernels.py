@@ -31,6 +31,8 @@ class _Function:
 
 
 class _Kernels(NamedTuple):
+    """One operation, compiled twice: for its results, and for the tags that they inherit."""
+
     results: Any
     inherited: Any
 

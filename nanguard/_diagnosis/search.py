@@ -63,7 +63,7 @@ class Birth:
 
 
 class Search:
-    """`focus` is how far the search has come, should it be cut short."""
+    """Runs passes until one element is left. `focus` is how far it has come, if cut short."""
 
     def __init__(
         self,
@@ -102,6 +102,13 @@ class Search:
 
 
 class _Pass(Tagger):
+    """One run of the program, which narrows the search by a level.
+
+    Take `scan(body, ...)` that makes NaN in a `log` at iteration 7. The first pass gives each
+    iteration a label, and finds that 7's reaches the target. The second labels the operations of
+    that iteration, and finds the `log`. The third labels the elements of its result.
+    """
+
     def __init__(self, search: Search, unprobed: Collection[str]) -> None:
         super().__init__(search.targets, unprobed=unprobed)
         self.search = search
@@ -114,9 +121,8 @@ class _Pass(Tagger):
         self.units: list[tuple[int, Path]] = []
         self.least: dict[Var, Any] = {}
         self.captured: Any = None
-        self.earlier_birth: Any = (
-            None  # a live value that holds an earlier birth than the best so far
-        )
+        # A live value that holds an earlier birth than the best so far.
+        self.earlier_birth: Any = None
 
     def run_eagerly(self) -> int:
         with contextlib.suppress(_Decided):

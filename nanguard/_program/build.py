@@ -69,6 +69,8 @@ def _finish(program: Program) -> Program:
 
 @dataclasses.dataclass
 class _Builder:
+    """Turns a jaxpr into a `Program`. For a `replay`, prints and callbacks are left out."""
+
     replay: bool
     compiled: bool = False
     booleans: dict[Atom, Atom] = dataclasses.field(default_factory=dict)  # by their float cast

@@ -16,6 +16,8 @@ from nanguard._program.source_lines import Site
 
 @dataclasses.dataclass(eq=False)
 class Var:
+    """A value that the program takes or computes. `aval` is its shape and dtype."""
+
     aval: Any
     residual: bool = False  # made by the forward pass only for the backward pass
 
@@ -47,6 +49,8 @@ def is_fatal_check(eqn: JaxprEqn) -> bool:
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Op:
+    """One equation of a jaxpr, and the `site` in the user's code that it came from."""
+
     eqn: JaxprEqn
     inputs: list[Atom]
     outputs: list[Var]
@@ -133,6 +137,8 @@ class Mapped(Op):
 
 @dataclasses.dataclass(eq=False)
 class Program:
+    """Operations in the order that they run. Inner jits are written out among them."""
+
     inputs: list[Var]
     ops: list[Op]
     outputs: list[Atom]

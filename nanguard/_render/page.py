@@ -68,6 +68,8 @@ def _runs(rows: list[str]) -> list[tuple[str, int, int, int]]:
 
 @dataclasses.dataclass(frozen=True)
 class _Chart:
+    """The history as the template draws it. `low` and `high` are the ends of its axis."""
+
     lines: list[tuple[str, Any, str]]  # a leaf, the step since which it grew, and SVG points
     steps: list[Any]
     low: float

@@ -44,6 +44,8 @@ def static_print(*values: Any) -> None:
 
 
 class _Text(str):
+    """Shows without quotes inside a list or dict."""
+
     def __repr__(self) -> str:
         return str(self)
 

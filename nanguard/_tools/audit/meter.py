@@ -120,6 +120,8 @@ class _EagerMeter(Tagger):
 
 
 class _StagedMeter(Tagger):
+    """Takes the readings inside a compiled loop, and sums them over its iterations."""
+
     def __init__(self, ops: list[Op], masks: tuple[float, ...]) -> None:
         super().__init__({}, [Reading() for _ in ops], _NEW)
         self.positions = {op: position for position, op in enumerate(ops)}
