@@ -21,11 +21,15 @@ BIN := .venvs/$(JAX)/bin
 # downloads it.
 INTERPRETER = $(or $(shell pyenv prefix $(PYTHON_$(JAX)) 2>/dev/null),$(PYTHON_$(JAX)))
 
-.PHONY: demo test lint programs bench pins clean
+.PHONY: demo check test lint programs bench pins clean
 .PRECIOUS: .venvs/$(JAX)/.has-%
 
 demo: .venvs/$(JAX)/.has-demo
 	$(BIN)/python examples/digits.py
+
+# The quick tests: no framework, subprocess, browser or download.
+check: lint
+	$(BIN)/pytest -n 2 --ignore tests/frameworks -m 'not (slow or framework)' $(PYTEST_ARGS)
 
 test: lint programs
 	$(BIN)/pytest -n 2 $(SELECT_$(JAX)) $(PYTEST_ARGS)

@@ -14,6 +14,8 @@ import pytest
 
 from tests.helpers import ROOT, marked_by_imports, run
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -90,6 +90,7 @@ def test_stuck_and_broken_sinks_stop_neither_training_nor_other_sinks(
     assert json.loads(lines[-1])["event"] == "nanguard.failure"
 
 
+@pytest.mark.slow
 def test_the_log_file_stays_whole_with_several_processes_that_crash(tmp_path):
     program = script(
         tmp_path,
@@ -109,6 +110,7 @@ def test_the_log_file_stays_whole_with_several_processes_that_crash(tmp_path):
     assert [len(json.loads(line)["context"]) for line in lines] == [20_000] * 100
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_changes_no_setting():
     result = run(
         "-c",

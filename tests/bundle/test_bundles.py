@@ -151,6 +151,7 @@ def test_a_bad_disk_costs_only_the_bundle(obstacle, tmp_path, monkeypatch, caplo
     assert list(tmp_path.glob("*/*")) == []
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_write_never_leaves_a_half_bundle_that_opens(tmp_path):
     writer = script(
         tmp_path,

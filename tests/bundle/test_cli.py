@@ -8,12 +8,14 @@ from tests.bundle.test_bundles import FORMAT_1, crash
 from tests.helpers import BAD, GOOD, logarithm, mesh, run, sharded
 
 
+@pytest.mark.slow
 def test_replay_needs_none_of_the_users_code(tmp_path):
     result = run("-m", "nanguard", "replay", FORMAT_1, cwd=tmp_path)
     assert result.returncode == 1
     assert "Origin   log" in result.stdout
 
 
+@pytest.mark.slow
 def test_a_sharded_step_replays_in_a_process_with_default_devices(tmp_path):
     step = jax.shard_map(logarithm, mesh=mesh(), in_specs=jax.P("data"), out_specs=jax.P("data"))
     result = run("-m", "nanguard", "replay", crash(tmp_path, jax.jit(step), sharded(BAD)))

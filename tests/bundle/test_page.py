@@ -10,6 +10,8 @@ import nanguard
 from nanguard import _cli
 from tests.helpers import failure, sharded
 
+pytestmark = pytest.mark.slow
+
 LABEL = "<script>document.title = 'hacked'</script>"
 LEAF = "<img src=x onerror=alert(1)>"
 

@@ -5,6 +5,8 @@ import pytest
 from tests.cases import score
 from tests.helpers import marked_by_imports
 
+pytestmark = pytest.mark.slow
+
 CASES = sorted(set(Path(score.__file__).parent.glob("*.py")) - {Path(score.__file__)})
 
 

@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard
+
+pytestmark = pytest.mark.slow
 
 # Each maps a finite 4x4 `x` to a finite one, and lets a NaN through.
 HARMLESS = [

@@ -11,6 +11,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 import nanguard
 from tests import training
 
+pytestmark = pytest.mark.slow
+
 
 def train_with(sink, after_step=lambda number: None):
     step = nanguard.watch(jax.jit(training.step), on_error="skip", history=4, name="train/<step>")

@@ -13,6 +13,8 @@ import nanguard
 from tests import training
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 RULES = ROOT / "dashboards" / "alerts.yml"
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -14,7 +14,7 @@ from tests.helpers import ROOT, marked_by_imports, run, script
 PROGRAMS = Path(__file__).with_name("programs")
 HEALTHY, FAILS_AT_2 = -1, 2
 
-pytestmark = pytest.mark.xdist_group("installed")
+pytestmark = [pytest.mark.xdist_group("installed"), pytest.mark.slow]
 
 
 def uv(*arguments):

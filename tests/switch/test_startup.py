@@ -5,6 +5,8 @@ import pytest
 from tests.helpers import run, script
 from tests.switch.test_installed import FAILS_AT_2, PROGRAMS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("first", ["jax", "jax.numpy", "nanguard", "optax"])
 def test_the_hook_works_whatever_is_imported_first(first):

@@ -13,6 +13,8 @@ from jax.sharding import AxisType
 import nanguard
 from tests.helpers import assert_blames_culprit, failure, mesh, script, sharded
 
+pytestmark = pytest.mark.slow
+
 X = np.ones((8, 4), np.float32)
 X[5, 1] = -1
 

@@ -112,6 +112,7 @@ def test_lag_reads_late_and_sync_drains(bare):
     assert_blames_culprit(report)
 
 
+@pytest.mark.slow
 def test_a_late_failure_at_exit_gives_a_report_and_a_bad_status(tmp_path):
     program = script(
         tmp_path,
@@ -129,6 +130,7 @@ def test_a_late_failure_at_exit_gives_a_report_and_a_bad_status(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"lag": 2, "history": 4}])
+@pytest.mark.slow
 def test_memory_stays_flat(options, monkeypatch):
     monkeypatch.setattr(tape, "_WORK_PER_SNAPSHOT", 50)
     step = nanguard.watch(jax.jit(lambda x, y: x + y, donate_argnums=0), **options)

@@ -44,6 +44,7 @@ def test_debug_without_a_terminal_raises():
     assert_blames_culprit(failure(nanguard.watch(logarithm, on_error="debug"), BAD).report)
 
 
+@pytest.mark.slow
 def test_debug_on_a_terminal_has_the_operands_at_hand(tmp_path):
     program = script(
         tmp_path,

@@ -57,6 +57,7 @@ def test_nested_watches_report_once(outer, inner, events):
     assert len(named(events, "failure")) == 1
 
 
+@pytest.mark.slow
 def test_a_failure_that_nobody_waited_for_fails_the_process(tmp_path):
     program = script(
         tmp_path,
@@ -108,11 +109,13 @@ def train_seeds(update):
     return jax.jit(jax.vmap(train))
 
 
+@pytest.mark.slow
 def test_a_reinforcement_learning_loop_watched_from_outside():
     report = failure(nanguard.watch(train_seeds(policy_update)), jnp.arange(4)).report
     assert_blames_culprit(report, iterations=(7,), index=(2, 0))
 
 
+@pytest.mark.slow
 def test_a_reinforcement_learning_loop_with_its_update_watched():
     update = nanguard.watch(policy_update, step=lambda weights, step: step[2])
     report = real_exception(train_seeds(update), jnp.arange(4)).report
