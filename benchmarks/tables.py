@@ -8,28 +8,6 @@ import matplotlib.figure
 
 Row = dict[str, Any]
 
-# Workload (None for the worst of all), contender, measure, and the ratios to reach and to aim for.
-_TARGETS = [
-    ("transformer", "watch", "time", 1.03, 1.01),
-    ("state-heavy", "watch", "time", 1.10, 1.05),
-    ("tiny", "watch", "time", 1.5, 1.15),
-    ("2,000 leaves", "watch", "time", 1.25, 1.10),
-    ("state-heavy, donated", "watch", "time", 1.20, 1.07),
-    ("state-heavy, donated", "watch", "device_memory", 1.10, 1.00),
-    (None, "watch", "first_call", 1.3, 1.1),
-    ("tiny", "NANGUARD=0", "time", 1.02, 1.02),
-    (None, 'at="ops"', "time", None, 1.5),
-    ("transformer", "history=32", "time", 1.05, 1.05),
-    ("state-heavy", "history=32", "time", 1.25, 1.25),
-]
-_RIVALS = [
-    ("watch", "jax_debug_nans"),
-    ("watch", "checkify"),
-    ("watch", "equinox.error_if"),
-    ("lag=2", "optax.apply_if_finite"),
-    ('at="ops"', "checkify"),
-    ("NANGUARD=1", "watch"),
-]
 _PLOTTED = ("watch", "optax.apply_if_finite", "equinox.error_if", "jax_debug_nans", "checkify")
 
 
@@ -44,8 +22,6 @@ def markdown(results: dict[str, Any]) -> str:
                 rows,
                 "{device_memory:.2f} ({host_mb:+.0f})",
             ),
-            _table("Targets", ["case", "measured", "limit", "aim", "result"], _targets(rows)),
-            _table("Against the peers", ["mode", "peer", "slower on"], _rivals(rows)),
         ]
     if results["diagnosis"]:
         headings = ["program", "bare first call", "diagnosis", "audit"]
@@ -81,30 +57,6 @@ def _grid(title: str, rows: list[Row], cell: str) -> str:
         bare = [f"{found[w, 'bare']['bare_seconds'] * 1e3:.3g} ms" for w in workloads]
         lines.insert(0, ["bare", *bare])
     return _table(title, ["", *workloads], lines)
-
-
-def _targets(rows: list[Row]) -> Iterable[list[Any]]:
-    for workload, contender, measure, limit, aim in _TARGETS:
-        fitting = [
-            r for r in rows if r["contender"] == contender and workload in (None, r["workload"])
-        ]
-        if fitting:
-            worst = max(fitting, key=lambda row: row[measure])
-            value = round(worst[measure], 2)
-            result = "aim met" if value <= aim else "missed" if value > (limit or aim) else "met"
-            where = workload or f"worst: {worst['workload']}"
-            case = f"`{contender}`, {measure.replace('_', ' ')}, {where}"
-            yield [case, f"{value:.2f}", limit or "", aim, result]
-
-
-def _rivals(rows: list[Row]) -> Iterable[list[str]]:
-    workloads, found = _by_key(rows)
-    for ours, theirs in _RIVALS:
-        pairs = {w: (found.get((w, ours)), found.get((w, theirs))) for w in workloads}
-        gaps = {w: a["time"] / b["time"] - 1 for w, (a, b) in pairs.items() if a and b}
-        slower = [f"{w} ({gap:.0%})" for w, gap in gaps.items() if gap >= 0.005]
-        if gaps:
-            yield [f"`{ours}`", f"`{theirs}`", "; ".join(slower) or "none"]
 
 
 def _diagnosis(item: tuple[str, dict[str, Row]]) -> list[str]:
