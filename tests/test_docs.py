@@ -42,7 +42,7 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, tmp_path):
         elif language == "sh":
             for line in text.splitlines():
                 run_shell_line(line, tmp_path)
-        else:
+        elif language != "text":
             parts[language] += text
     (tmp_path / "example.py").write_text(parts["python"])
     result = run("example.py", cwd=tmp_path)
