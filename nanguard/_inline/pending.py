@@ -1,6 +1,7 @@
 """Failures that no caller has seen yet: read late, or found inside a compiled program."""
 
 import collections
+import contextvars
 import dataclasses
 import os
 import weakref
@@ -40,6 +41,7 @@ class Owner(Protocol):
 
 unraised: collections.deque[Unraised] = collections.deque(maxlen=16)
 callbacks_exist = False
+diagnosing = contextvars.ContextVar("diagnosing", default=False)  # `diagnose` takes none of these
 _owners: dict[int, Callable[[], Owner | None]] = {}  # by `id`, the oldest first
 
 if hasattr(os, "register_at_fork"):  # the parent reports its own failures
@@ -66,6 +68,9 @@ def sync() -> None:
 
     Call it before saving a checkpoint if you use `lag`, or check inside your own `jax.jit`.
     """
+    if diagnosing.get():
+        wait_for_programs()
+        return
     try:
         wait_for_programs()
         if unraised:

@@ -15,11 +15,11 @@ from nanguard import _frameworks, _options, _settings
 from nanguard._arrays import naming
 from nanguard._compat import jits
 from nanguard._errors import UsageError
-from nanguard._inline import enclosure
+from nanguard._inline import enclosure, pending
 from nanguard._options import Options
 from nanguard._program import capture, source_lines
 from nanguard._trouble import hide_frames
-from nanguard._watch import api, guard, one_call
+from nanguard._watch import api, guard
 from nanguard._watch.wrapper import Watched, Wrapper
 
 
@@ -181,7 +181,7 @@ class _Switched(Wrapper):
         try:
             if _setup is not None and _setup is not self._setup:
                 self._follow(_setup)
-            is_on = _setup is not None and not (enclosure.innermost() or one_call.is_running.get())
+            is_on = _setup is not None and not (enclosure.innermost() or pending.diagnosing.get())
             if is_on and self._guard is not None and jits.is_top_level():
                 return self._guard(args, kwargs)
             return self.__nanguard_bare__(*args, **kwargs)

@@ -101,8 +101,9 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | None:
     """Call `fn` once, and return the report of its NaN or Inf, or None if it is healthy.
 
-    Nothing is raised, logged or saved. The function gets copies of the arrays, so yours are neither
-    donated nor changed. Given a watched function, this uses its options.
+    Nothing is raised, logged or saved. The function gets copies of the arrays in its pytree
+    arguments, so those are neither donated nor changed. Given a watched function, this uses its
+    options.
     """
     if not callable(fn):
         raise UsageError(f"diagnose needs a function, and got {type(fn).__name__}.")

@@ -37,10 +37,7 @@ class Guard:
     Attributes:
         options: The only live copy. A runner is made anew when they change.
         calls: How many top-level calls there have been; by default, the next one's step.
-        takes_pending: Whether a call first raises what another program's check has left waiting.
     """
-
-    takes_pending = True
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self._unread: collections.deque[Call] = collections.deque()  # with `lag`
@@ -55,7 +52,7 @@ class Guard:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not jits.is_top_level():
             return traced.call(self.fn, self.options, self, (args, kwargs))
-        if pending.unraised and self.takes_pending:
+        if pending.unraised and not pending.diagnosing.get():
             pending.raise_unnoticed()
         try:
             if not self._interprets:

@@ -1,6 +1,5 @@
 """Diagnoses one call and leaves no mark: it logs nothing, and uses nothing up."""
 
-import contextvars
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -14,31 +13,28 @@ from nanguard._arrays.predicates import is_on_device
 from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._events import emitting
 from nanguard._frameworks import nnx
+from nanguard._inline import pending
 from nanguard._options import Options
 from nanguard._watch.guard import Guard
 from nanguard.report import Report
 
-is_running = contextvars.ContextVar("is_running", default=False)
-
 
 def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Report | None:
-    token = is_running.set(True)
+    token = pending.diagnosing.set(True)
     try:
         with emitting.muted():
             guard_like(Guard(fn, options))(*_copied(arguments))
     except NumericalInstabilityException as error:
         return error.report if options.step else dataclasses.replace(error.report, step=None)
     finally:
-        is_running.reset(token)
+        pending.diagnosing.reset(token)
     return None
 
 
 def guard_like(guard: Guard) -> Guard:
     """A guard that raises at once, and shares no counts or unread calls with this one."""
     changes: Any = {"on_error": "raise", "state": None, "lag": 0, "history": 0, "bundle_dir": None}
-    quiet = Guard(guard.fn, dataclasses.replace(guard.options, **changes))
-    quiet.takes_pending = False
-    return quiet
+    return Guard(guard.fn, dataclasses.replace(guard.options, **changes))
 
 
 def _copied(arguments: Inputs) -> Inputs:

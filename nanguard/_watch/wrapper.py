@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from nanguard._compat import jits
+from nanguard._inline import pending
 from nanguard._options import Options
 from nanguard._trouble import hide_frames
 from nanguard._watch import one_call
@@ -58,8 +60,10 @@ class Watched(Wrapper, Generic[_P, _R]):
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            guard = one_call.guard_like(self._guard) if one_call.is_running.get() else self._guard
-            return guard(args, kwargs)
+            # A guard that is traced stays in JAX's cache, and so must be the real one.
+            if pending.diagnosing.get() and jits.is_top_level():
+                return one_call.guard_like(self._guard)(args, kwargs)
+            return self._guard(args, kwargs)
         except BaseException as error:
             hide_frames(error)
             raise

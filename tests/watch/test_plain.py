@@ -122,3 +122,16 @@ def test_diagnose_leaves_other_failures_waiting():
     assert nanguard.diagnose(jax.jit(logarithm), GOOD) is None
     assert nanguard.diagnose(logarithm, GOOD) is None
     failure(nanguard.sync)
+
+
+def test_a_sync_under_diagnose_leaves_other_failures_waiting():
+    nanguard.watch(jax.jit(logarithm), lag=1, name="late")(BAD)
+    assert nanguard.diagnose(lambda x: nanguard.sync() or x, GOOD) is None
+    assert failure(nanguard.sync).report.function == "late"
+
+
+def test_diagnose_leaves_an_inner_watch_its_policy():
+    inner = nanguard.watch(lambda w, x: w + logarithm(x), on_error="skip", state={"w": "return"})
+    step = jax.jit(lambda w, x: inner(w, x))
+    assert nanguard.diagnose(step, GOOD, GOOD) is None
+    assert_same_bits(step(GOOD, BAD), GOOD)
