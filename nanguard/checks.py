@@ -55,7 +55,9 @@ def check_finite(x: _T, op_context: str = "") -> _T:
         return x
     leaves = _STRICT.select(_contents(x))
     context, respond = str(op_context), _responder()
-    traced = dict(leaf for leaf in leaves if isinstance(leaf[1], jax.core.Tracer))
+    # A watch that is being traced takes its checks from the program, even those of known values.
+    is_staged = getattr(enclosure.innermost(), "trace", None) is not None
+    traced = dict(leaf for leaf in leaves if is_staged or isinstance(leaf[1], jax.core.Tracer))
     concrete = [(path, leaf) for path, leaf in leaves if path not in traced]
     may_be_bad = not (jits.is_top_level() and _STRICT.passes(concrete))
     if may_be_bad and (arrays := _STRICT.confirm(concrete)):

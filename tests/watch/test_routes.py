@@ -228,3 +228,10 @@ def test_a_failed_check_stops_a_plain_function_where_it_is():
     watched(GOOD)
     assert failure(watched, BAD).report.context == "weights"
     assert not any(np.isnan(x).any() for x in saved if not isinstance(x, str))
+
+
+def test_a_check_of_a_known_value_under_grad_follows_the_policy():
+    reports = []
+    step = nanguard.watch(checked, on_error=reports.append)
+    assert jax.grad(lambda w: step(w, BAD).sum())(STATE).tolist() == [1, 1]
+    assert_blames_culprit(*reports)
