@@ -22,8 +22,9 @@ reraise_bugs = False  # the tests set this, so that `Contained` cannot hide a bu
 
 
 def own_logger() -> logging.Logger:
-    """Looked up late, because `logging.config` turns off the loggers that exist before it runs."""
-    return logging.getLogger("nanguard")
+    logger = logging.getLogger("nanguard")
+    logger.disabled = False  # `logging.config` turns off every logger that it was not told of
+    return logger
 
 
 def brief(error: BaseException) -> str:

@@ -7,6 +7,7 @@ import logging.config
 import os
 import pty
 
+import absl.logging
 import jax
 import jax.numpy as jnp
 import pytest
@@ -113,3 +114,13 @@ def test_odd_values_in_the_log_context_cost_only_themselves(events, as_released)
         assert step(donated, GOOD).shape == (2,)
     (event,) = named(events, "started")
     assert (event["circle"], event["run"]) == ("<list>", 7)
+
+
+NESTED = logging.LoggerAdapter(logging.LoggerAdapter(logging.getLogger("app")))
+
+
+@pytest.mark.parametrize("logger", [logging, absl.logging, NESTED, None])
+def test_whatever_people_log_with_gets_the_event(logger, caplog):
+    logging.getLogger("nanguard").disabled = True  # as `dictConfig` leaves it
+    nanguard.watch(jax.jit(logarithm), on_error="warn", logger=logger)(BAD)
+    assert json.loads(caplog.messages[-1])["event"] == "nanguard.failure"

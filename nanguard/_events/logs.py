@@ -23,6 +23,8 @@ class Logger(Protocol):
 
 def write(logger: Logger | None, level: str, event: Event) -> None:
     logger = _default_logger() if logger is None else logger
+    if inspect.ismodule(logger):  # `logging` itself, or `absl.logging`
+        logger = getattr(logger, "get_absl_logger", logging.getLogger)()
     if isinstance(logger, logging.Logger | logging.LoggerAdapter):
         _to_logging(logger, level, event)
     else:
@@ -44,7 +46,9 @@ def is_terminal(stream: Any) -> bool:
 
 def _to_logging(logger: Any, level: str, event: Event) -> None:
     """A handler at a terminal gets the message alone, as the JSON would bury the exception."""
-    base = getattr(logger, "logger", logger)  # under an adapter
+    base = logger
+    while isinstance(base, logging.LoggerAdapter):
+        base = base.logger
     handlers, short = _handlers(base), "{event}: {message}".format(**event)
     terminals = list(filter(_writes_to_terminal, handlers))
     extra, number = {"nanguard": event}, logging.getLevelNamesMapping()[level.upper()]
