@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -27,11 +28,11 @@ class Leaks:
 
     def __init__(self, roots: Sequence[object]) -> None:
         self._roots = roots
-        self._before = {id(holder): (holder, _entries(holder)) for holder in _reachable(roots)}
+        self._before = {id(holder): (holder, _entries(holder)) for holder in _holders(roots)}
 
     def find(self, result: object) -> list[tuple[Holder, Any, Any]]:
         """Each holder, key and new value that has a tracer in it; in the result's objects too."""
-        holders = _reachable([result, *self._roots])
+        holders = _holders([result, *self._roots])
         return [(holder, *entry) for holder in holders for entry in self._leaked(holder).items()]
 
     def take_out(self) -> bool:
@@ -57,6 +58,14 @@ class Leaks:
         return {key: value for key, value in new if _holds_tracer(value)}
 
 
+def reads_an_iterator(roots: Sequence[object]) -> bool:
+    """Whether a function may call `next` on one. Run again, it would use up an item."""
+    items = list(_reachable(roots))
+    codes = (x.__code__ for x in items if isinstance(x, types.FunctionType))
+    has_iterator = any(isinstance(x, Iterator) and not isinstance(x, io.IOBase) for x in items)
+    return has_iterator and any("next" in code.co_names for code in codes)
+
+
 def store(holder: Holder, key: Any, value: object) -> None:
     if isinstance(holder, types.CellType):
         holder.cell_contents = value
@@ -64,7 +73,11 @@ def store(holder: Holder, key: Any, value: object) -> None:
         holder[key] = value
 
 
-def _reachable(roots: Sequence[object]) -> Iterator[Holder]:
+def _holders(roots: Sequence[object]) -> list[Holder]:
+    return [item for item in _reachable(roots) if isinstance(item, Holder)]
+
+
+def _reachable(roots: Sequence[object]) -> Iterator[object]:
     queue = collections.deque((root, 0) for root in roots)
     seen: dict[int, Any] = {}
     while queue and len(seen) < _MOST_CONTAINERS:
@@ -72,8 +85,7 @@ def _reachable(roots: Sequence[object]) -> Iterator[Holder]:
         if id(item) in seen or isinstance(item, jax.Array | type | types.ModuleType | str | float):
             continue
         seen[id(item)] = item
-        if isinstance(item, Holder):
-            yield item
+        yield item
         if isinstance(item, types.FunctionType) and id(item.__globals__) not in seen:
             seen[id(item.__globals__)] = item.__globals__
             yield item.__globals__

@@ -18,7 +18,7 @@ from nanguard._inline import pending
 from nanguard._inline.check import Received
 from nanguard._inline.enclosure import Enclosure
 from nanguard._options import Options
-from nanguard._program import capture, probes
+from nanguard._program import capture, leaks, probes
 from nanguard._program.trace import Trace
 from nanguard._runners import saved, staged
 from nanguard._runners.call import Call, Settle, refuse_misfits
@@ -181,6 +181,9 @@ def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool 
     @functools.cache
     def outcome() -> Trace | str:
         with Contained() as tracing:
+            if not capture.is_compiled(fn) and leaks.reads_an_iterator([fn, arguments]):
+                reason = "the function reads an iterator, so a replay would see the next item"
+                return f"{reason}. Pass the batch as an argument"
             trace = capture.capture(fn, arguments)
             if trace.captured_refs:
                 return "the function has changed a Ref that is not one of its arguments"

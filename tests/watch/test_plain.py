@@ -135,3 +135,11 @@ def test_diagnose_leaves_an_inner_watch_its_policy():
     step = jax.jit(lambda w, x: inner(w, x))
     assert nanguard.diagnose(step, GOOD, GOOD) is None
     assert_same_bits(step(GOOD, BAD), GOOD)
+
+
+def test_a_step_that_fetches_its_own_batch_is_not_replayed():
+    batches, reports = iter([GOOD, BAD, GOOD * 2]), []
+    step = nanguard.watch(lambda: logarithm(next(batches)), on_error=reports.append)
+    assert_same_bits([step() for _ in range(3)][-1], logarithm(GOOD * 2))
+    assert reports[0].origin is None
+    assert "iterator" in reports[0].reason
