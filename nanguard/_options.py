@@ -59,6 +59,12 @@ def _are_strings(*values: object) -> bool:
     return all(isinstance(value, str) for value in values)
 
 
+def _is_policy(value: object) -> bool:
+    if isinstance(value, type) and issubclass(value, BaseException):  # it would never be raised
+        return False
+    return callable(value) or (_are_strings(value) and value in _settings.POLICIES)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Keywords:
     """What users may pass. `watch` takes its signature from here, and says what each means."""
@@ -66,7 +72,7 @@ class Keywords:
     name: str | None = _option(None, _are_strings, "a string")
     on_error: Literal["raise", "warn", "skip", "debug"] | Callable[[Report], object] = _option(
         "raise",
-        lambda value: callable(value) or (_are_strings(value) and value in _settings.POLICIES),
+        _is_policy,
         f"one of {_settings.POLICIES}, or a function of the report",
         variable=_settings.ON_ERROR,
     )

@@ -201,6 +201,7 @@ def test_allow_inf_still_catches_nan_and_ignore_covers_a_subtree():
     ("options", "message"),
     [
         ({"on_eror": "warn"}, "nearest first: on_error"),
+        ({"on_error": ValueError}, "a function of the report"),
         ({"on_error": "ignore"}, "'raise', 'warn', 'skip', 'debug'"),
         ({"via": "host"}, "'callback', 'checkify'"),
         ({"at": "everything"}, "'inputs', 'ops'"),
