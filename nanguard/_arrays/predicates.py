@@ -1,5 +1,6 @@
 """What kind of thing a leaf is."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,6 +36,14 @@ def is_inexact(leaf: Any) -> bool:
     if isinstance(dtype, np.dtype):
         return jnp.issubdtype(dtype, jnp.inexact)
     return isinstance(leaf, float | complex)
+
+
+def hides_arrays(leaf: Any) -> bool:
+    """Whether it is no pytree to JAX, and yet holds float arrays or will make results later."""
+    if inspect.isgenerator(leaf) or inspect.iscoroutine(leaf):
+        return True
+    attributes = getattr(leaf, "__dict__", {}).values() if as_array(leaf) is None else ()
+    return any(isinstance(x, jax.Array) and is_inexact(x) for x in attributes)
 
 
 def is_deleted(leaf: Any) -> bool:

@@ -10,7 +10,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from nanguard._arrays import naming, sizes
-from nanguard._arrays.predicates import as_array, is_deleted, read_refs
+from nanguard._arrays.predicates import as_array, hides_arrays, is_deleted, read_refs
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
@@ -53,6 +53,7 @@ class PlainRunner:
         call = PlainCall(self, (args, kwargs), leaves, tree, entry, *self._enclosed((args, kwargs)))
         if not (self._calls or (call.failed_check and self.options.stops)):
             refuse_misfits(self.options, call.given(), call.outputs())
+            self._say_what_is_hidden(call.outputs())
         if calls < _CALLS_TO_LEARN:
             self._learn_donation(leaves)
         if entry is not None and jits.is_pmapped(self.fn):
@@ -76,6 +77,13 @@ class PlainRunner:
         if names and first != probes.NONE_FAILED:
             return result, Received(names[int(first)], ())
         return result, None if inside.stops else inside.failed  # or the function has caught it
+
+    def _say_what_is_hidden(self, outputs: naming.NamedLeaves) -> None:
+        hidden = [path for path, leaf in outputs if hides_arrays(leaf)]
+        if hidden := [path for path in hidden if not naming.matches(path, self.options.ignore)]:
+            message = f"{hidden[0]} of {self.options.name} is not a pytree, so the arrays in it "
+            message += "are not checked. Return a pytree, or register its class with JAX."
+            self.options.emit("nanguard.warning", message, kind="unchecked", leaves=hidden)
 
     def _keep(self, leaves: list[Any], donated: list[bool] | None) -> Entry | None:
         changes = donated is None or any(donated) or any(type(x) is jax.Ref for x in leaves)

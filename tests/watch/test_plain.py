@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 
 import nanguard
-from tests.helpers import BAD, GOOD, assert_blames_culprit, assert_same_bits, failure, logarithm
+from tests.helpers import (
+    BAD,
+    GOOD,
+    assert_blames_culprit,
+    assert_same_bits,
+    failure,
+    logarithm,
+    named,
+)
 
 
 @dataclasses.dataclass
@@ -143,3 +151,11 @@ def test_a_step_that_fetches_its_own_batch_is_not_replayed():
     assert_same_bits([step() for _ in range(3)][-1], logarithm(GOOD * 2))
     assert reports[0].origin is None
     assert "iterator" in reports[0].reason
+
+
+@pytest.mark.parametrize("fn", [lambda x: Metrics(x + 1), lambda x: (y for y in x)])
+def test_a_result_that_cannot_be_looked_into_is_named_once(fn, events):
+    step = nanguard.watch(fn)
+    step(jnp.ones(2)), step(jnp.ones(2))
+    warned = [(event["kind"], event["leaves"]) for event in named(events, "warning")]
+    assert warned == [("unchecked", ["return"])]
