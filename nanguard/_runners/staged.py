@@ -4,6 +4,8 @@ Boundaries lie inside the program, so there has to be one. The function's Python
 trace; the jaxpr is then probed, and run for the results.
 """
 
+import gc
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,15 +56,18 @@ def _stage(
     Wherever it stores a tracer, the value is put afterwards.
     """
     watched = leaks.Leaks([fn, arguments])
-    places: list[tuple[leaks.Holder, Any, Any]] = []
+    places: list[tuple[leaks.Holder, Any]] = []
     kept: list[Any] = []
+    traces: weakref.WeakSet[object] = weakref.WeakSet()  # a tracer keeps its trace alive
 
     def call() -> list[Any]:
+        traces.add(jits.current_trace())
         args, kwargs = own = nnx.with_own_variables(arguments)  # they belong to a single trace
         variables = nnx.variables(own)
         result = fn(*args, **kwargs)
-        places.extend(watched.find(result))
-        changes = [value for *_, value in places], [x.get_value() for x in variables]
+        found = watched.find(result)
+        places.extend((holder, key) for holder, key, _ in found)
+        changes = [value for *_, value in found], [x.get_value() for x in variables]
         kept.extend(naming.flatten((result, *changes)))
         return [leaf for leaf in kept[0] if isinstance(leaf, jax.core.Tracer)]
 
@@ -70,8 +75,13 @@ def _stage(
         values = iter(outputs)
         leaves = [next(values) if isinstance(x, jax.core.Tracer) else x for x in kept[0]]
         result, stored, contents = kept[1].unflatten(leaves)
-        for (holder, key, _), value in zip(places, stored, strict=True):
+        for (holder, key), value in zip(places, stored, strict=True):
             leaks.store(holder, key, value)
+        kept.clear()
+        if traces:
+            gc.collect()
+        if traces:
+            raise _cannot_trace(options, "it stores arrays where nanguard cannot reach them")
         for variable, value in zip(nnx.variables(arguments), contents, strict=True):
             variable.set_value(value)
         return result
@@ -82,9 +92,13 @@ def _stage(
     except BaseException as error:
         watched.take_out()
         if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-            reason = f"but JAX cannot trace the function ({brief(error)})"
-            raise UsageError(f"at= needs to trace {options.name}, {reason}.") from error
+            raise _cannot_trace(options, f"JAX cannot ({brief(error)})") from error
         raise
+
+
+def _cannot_trace(options: Options, reason: str) -> UsageError:
+    advice = 'Watch the jitted function around it or inside it, or use at="inputs"'
+    return UsageError(f"at= needs to trace {options.name}, but {reason}. {advice}.")
 
 
 def _probe(

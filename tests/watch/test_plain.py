@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import threading
 import warnings
 
@@ -159,3 +160,9 @@ def test_a_result_that_cannot_be_looked_into_is_named_once(fn, events):
     step(jnp.ones(2)), step(jnp.ones(2))
     warned = [(event["kind"], event["leaves"]) for event in named(events, "warning")]
     assert warned == [("unchecked", ["return"])]
+
+
+def test_at_refuses_a_function_that_stores_arrays_out_of_reach():
+    table = functools.cache(lambda n: jnp.arange(n) * 1.0)
+    with pytest.raises(nanguard.NanguardError, match="cannot reach them"):
+        nanguard.watch(lambda x: x * table(4), at="ops")(GOOD)
