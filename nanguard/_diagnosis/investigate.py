@@ -147,7 +147,9 @@ class _Investigation:
         if seen.assertion is not None:
             return Finding()
         if not seen.arrays:
-            raise CannotReplay("an inner watch's boundary failed. Give at= to the outermost watch")
+            raise CannotReplay(
+                "a check or boundary inside an inner watch failed. Watch only the outer function"
+            )
         bad = {array.path for array in seen.arrays}
         named = zip(check.paths, boundary.atoms[1:], strict=True)
         targets = {
