@@ -63,7 +63,7 @@ def check_finite(x: _T, op_context: str = "") -> _T:
     if may_be_bad and (arrays := _STRICT.confirm(concrete)):
         respond(Received(context, arrays))
     if traced:
-        failed = ~jnp.isfinite(_STRICT.screen(traced.items()))
+        failed = screening.is_tripped(_STRICT.screen(traced.items()))
         primitive.emit(Check(context, list(traced), respond, _STRICT), failed, [*traced.values()])
     return x
 

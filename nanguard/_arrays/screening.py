@@ -1,17 +1,16 @@
-"""The screen: one scalar that is finite only if every checked element is.
+"""The screen: two integers that are computed from a step's results, in one pass over them.
 
-An exact screen is also finite whenever they all are. The other kind is three times as fast, and
-can trip on finite values whose sum overflows.
+The first is 0 only if every checked element is finite; its bits say roughly which leaves are not.
+The second is a checksum, which shows whether a step that is run again gives the very same results.
 """
 
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,16 +18,19 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays import naming, statistics
-from nanguard._arrays.predicates import is_deleted, is_inexact
+from nanguard._arrays.predicates import is_deleted, is_inexact, raw
 from nanguard.report import ArraySummary
 
-# The screen is a sum, because `max` can drop NaN. Scaled down, finite values cannot overflow it.
-# A power of two would not do: XLA factors that out of the sum.
-_SCALE = 1e-15
-# Small leaves of one shape are added elementwise and reduced once, which saves kernels.
+Screen = jax.Array | np.ndarray  # uint32[2]
+Check = Literal["finite", "not NaN", "nothing"]
+
+TRIPPED = np.uint32([1 << 31, 0])  # for a failure that is in no result
+
+# Small leaves of one type are merged elementwise and reduced once, which saves kernels.
 _GROUP_SIZE = 64
 _SMALL = 1 << 14
 _POLL_SECONDS = 5e-4
+_CONCRETE = (jax.Array, np.ndarray, np.generic, float, complex)
 
 _let_others_run = getattr(os, "sched_yield", lambda: None)
 
@@ -53,12 +55,13 @@ class Selection:
     def select(self, leaves: Iterable[tuple[Any, Any]]) -> naming.NamedLeaves:
         return [(path, leaf) for path, leaf in leaves if self.checks(path, leaf)]
 
-    def screen(self, leaves: Iterable[tuple[Any, Any]], *, exact: bool = True) -> jax.Array:
-        checked = self.select(leaves)
-        return screen([x for _, x in checked], [self.allows_inf(p) for p, _ in checked], exact)
+    def screen(self, leaves: Iterable[tuple[Any, Any]], *, barrier: bool = True) -> jax.Array:
+        """Leaves that are not checked count towards the checksum alone."""
+        named = [(path, leaf) for path, leaf in leaves if not _is_unreduced(leaf)]
+        return screen([x for _, x in named], [self._check(*leaf) for leaf in named], barrier)
 
     def passes(self, leaves: Iterable[tuple[Any, Any]]) -> bool:
-        return math.isfinite(total(self.screen_in_place(leaves)))
+        return passes(self.screen_in_place(self.select(leaves)))
 
     def is_violated_by(self, summary: ArraySummary) -> bool:
         has_inf = bool(summary.posinf or summary.neginf)
@@ -69,21 +72,26 @@ class Selection:
         summaries = (statistics.summarize_leaf(path, leaf) for path, leaf in self.select(leaves))
         return tuple(filter(self.is_violated_by, summaries))
 
-    def screen_in_place(self, leaves: Iterable[tuple[Any, Any]]) -> list[Any]:
+    def screen_in_place(self, leaves: Iterable[tuple[Any, Any]]) -> list[Screen]:
         """Screen concrete leaves, each where it lives. Abstract and deleted ones pass."""
-        by_devices: dict[Any, list[tuple[Any, bool]]] = {}
-        screens: list[Any] = []
-        for path, leaf in self.select(leaves):
+        by_devices: dict[object, list[tuple[jax.Array, Check]]] = {}
+        screens: list[Screen] = []
+        for path, leaf in leaves:
             if is_deleted(leaf):
                 continue
             if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != "pinned_host":
                 place = getattr(leaf.sharding, "mesh", leaf.sharding)
-                by_devices.setdefault(place, []).append((leaf, self.allows_inf(path)))
-            elif isinstance(leaf, jax.Array | np.ndarray | np.generic | float | complex):
+                by_devices.setdefault(place, []).append((leaf, self._check(path, leaf)))
+            elif isinstance(leaf, _CONCRETE) and self.checks(path, leaf):
                 bad = np.isnan(leaf) if self.allows_inf(path) else ~np.isfinite(leaf)
-                screens.append(math.nan if bad.any() else 0.0)
+                screens += [TRIPPED] if bad.any() else []
         with jax.debug_nans(False), jax.debug_infs(False), jax.set_mesh(None):
             return screens + [_compiled(*zip(*group, strict=True)) for group in by_devices.values()]
+
+    def _check(self, path: str, leaf: Any) -> Check:
+        if not self.checks(path, leaf):
+            return "nothing"
+        return "not NaN" if self.allows_inf(path) else "finite"
 
 
 def _is_unreduced(leaf: Any) -> bool:
@@ -92,33 +100,83 @@ def _is_unreduced(leaf: Any) -> bool:
     return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))
 
 
-def screen(leaves: Sequence[Any], allow_inf: Sequence[bool], exact: bool = True) -> jax.Array:
-    """Reduce float and complex arrays to the screen. It also serves as a checksum."""
-    groups: dict[Any, list[jax.Array]] = {}
-    # Or XLA may merge the screen's cast or scale with the operation that overflowed, and undo it.
-    leaves = lax.optimization_barrier([lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves])
-    for position, (leaf, inf_is_legal) in enumerate(zip(leaves, allow_inf, strict=True)):
+def screen(leaves: Sequence[Any], checks: Sequence[Check], barrier: bool = True) -> jax.Array:
+    """Without the `barrier`, XLA may compute the leaves again as it screens, and store none."""
+    leaves = [lax.stop_gradient(jnp.asarray(raw(leaf))) for leaf in leaves]
+    if barrier:  # or XLA may merge the screen's cast with the one that overflowed, and undo both
+        leaves = lax.optimization_barrier(leaves)
+    groups: dict[tuple[object, Check], list[jax.Array]] = {}
+    for position, (leaf, check) in enumerate(zip(leaves, checks, strict=True)):
         for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,):
-            if part.dtype.itemsize < 4:
-                part = lax.convert_element_type(part, jnp.float32)
-            if inf_is_legal:
-                part = jnp.where(jnp.isinf(part), 0, part)
             key = jax.typeof(part) if part.size <= _SMALL else position
-            groups.setdefault(key, []).append(part)
-    totals = [
-        _sum(group[start : start + _GROUP_SIZE], exact)
-        for group in groups.values()
+            groups.setdefault((key, check), []).append(part)
+    reduced = [
+        _reduce(group[start : start + _GROUP_SIZE], check)
+        for (_, check), group in groups.items()
         for start in range(0, len(group), _GROUP_SIZE)
     ]
-    return _add(totals) if totals else jnp.float32(0)
+    if not reduced:
+        return jnp.zeros(2, np.uint32)
+    flags = [lax.shift_left(bad, np.uint32(i % 31)) for i, (bad, _) in enumerate(reduced)]
+    checksum = functools.reduce(lax.add, [checksum for _, checksum in reduced])
+    return jnp.stack([functools.reduce(lax.bitwise_or, flags), checksum])
 
 
-def read(scalar: Any) -> Any:
-    """Wait for a scalar and bring it to the host; `bool()` and `float()` are slower."""
-    try:
-        return np.asarray(scalar).item()
-    except jax.errors.JaxRuntimeError:  # a transfer guard allows only explicit reads
-        return jax.device_get(scalar).item()
+def is_tripped(screen: jax.Array) -> jax.Array:
+    """For use inside a program."""
+    return screen[0] != 0
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reduce(parts: list[jax.Array], check: Check) -> tuple[jax.Array, jax.Array]:
+    """One reduction of two values. On CPU, XLA would store the operand of each single one."""
+    if is_inexact(parts[0]) and parts[0].dtype.itemsize < 4:
+        parts = [lax.convert_element_type(part, jnp.float32) for part in parts]
+    bad = functools.reduce(lax.bitwise_or, [_TESTS[check](part) for part in parts])
+    mixed = functools.reduce(lax.add, map(_mixed_bits, parts))
+    return lax.reduce(
+        (lax.convert_element_type(bad, np.uint32), mixed),
+        (np.uint32(0), np.uint32(0)),
+        lambda a, b: (a[0] | b[0], a[1] + b[1]),
+        range(mixed.ndim),
+    )
+
+
+_TESTS: dict[Check, Callable[[jax.Array], jax.Array]] = {
+    "finite": lambda x: ~lax.is_finite(x),
+    "not NaN": lambda x: lax.ne(x, x),
+    "nothing": lambda x: jnp.zeros_like(x, bool),
+}
+
+
+def _mixed_bits(x: jax.Array) -> jax.Array:
+    """One-to-one but not linear, so that a last bit up here and one down there do not cancel."""
+    if x.dtype.itemsize < 4:
+        bits = lax.convert_element_type(x, np.uint32)
+    else:
+        bits = lax.bitcast_convert_type(x, np.uint32)
+    if x.dtype.itemsize == 8:
+        bits = bits[..., 0] ^ bits[..., 1]
+    bits ^= bits >> 16  # a widened bfloat16 has only zeros in its low half
+    return bits * (2 * bits + 1)
+
+
+_compiled = jax.jit(screen, static_argnums=1)
+
+
+def read(value: Any) -> np.ndarray:
+    """Wait for a small array and bring it to the host."""
+    # A transfer guard allows only explicit reads, which are slower. It exempts the CPU.
+    return np.asarray(value if _is_cpu_only() else jax.device_get(value))
+
+
+@functools.cache
+def _is_cpu_only() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def passes(screens: Iterable[Screen]) -> bool:
+    return not any(read(screen).item(0) for screen in screens)
 
 
 class Reader:
@@ -126,35 +184,16 @@ class Reader:
 
     _patience = _POLL_SECONDS
 
-    def __call__(self, scalar: Any) -> float:
-        is_ready = scalar.is_ready
+    def passes(self, screen: jax.Array) -> bool:
+        is_ready = screen.is_ready
         if is_ready():
-            return read(scalar)
+            return not read(screen).item(0)
         start = time.perf_counter()
         while not is_ready() and time.perf_counter() - start < self._patience:
             _let_others_run()
-        value = read(scalar)
+        flags = read(screen).item(0)
         self._patience = _POLL_SECONDS if time.perf_counter() - start < 2 * _POLL_SECONDS else 0.0
-        return value
-
-
-def total(screens: Iterable[Any]) -> float:
-    return sum(map(read, screens), 0.0)
-
-
-_compiled = jax.jit(screen, static_argnums=1)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _sum(parts: list[jax.Array], scaled: bool) -> jax.Array:
-    scale = np.array(_SCALE, parts[0].dtype)
-    added = functools.reduce(lax.add, [lax.mul(part, scale) for part in parts] if scaled else parts)
-    return lax.reduce_sum(added, range(added.ndim))
-
-
-def _add(totals: list[jax.Array]) -> jax.Array:
-    dtype = np.result_type(*{x.dtype for x in totals})
-    return functools.reduce(lax.add, [lax.convert_element_type(x, dtype) for x in totals])
+        return not flags
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Tries the obvious fixes on the failing call. Only those that really ran are reported."""
 
 import contextlib
-import math
 from typing import Any
 
 import jax
@@ -105,7 +104,7 @@ def _in_float32(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | 
         outputs = _Float32().run(trace.for_replay, [Tagged(x) for x in inputs])
         return selection.screen(zip(trace.output_paths, [x.value for x in outputs], strict=True))
 
-    finite = math.isfinite(screening.read(jits.plain_jit(screen)(inputs)))
+    finite = screening.passes([jits.plain_jit(screen)(inputs)])
     return WhatIf(change="when this step runs in float32", finite=finite)
 
 

@@ -88,7 +88,8 @@ class _Prober(Interpreter):
         if var not in self.positions:
             return x
         if x.tag is None:
-            failed = ~jnp.isfinite(screening.screen([x.value], [self.selection.allow_inf is True]))
+            check: screening.Check = "not NaN" if self.selection.allow_inf is True else "finite"
+            failed = screening.is_tripped(screening.screen([x.value], [check]))
         else:
             severity = 2 * jnp.isnan(x.value).astype(jnp.int32) + jnp.isinf(x.value)
             worst, written = severity.max(initial=0), jnp.any(x.tag)

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -21,7 +20,7 @@ class Call(abc.ABC):
 
     Attributes:
         result: What the function returned.
-        screens: Scalars whose sum is finite only if every checked element is.
+        screens: One for each group of devices.
         checked: The leaves that they cover.
         sizes: With `history=`, the `sizes.measure` of those leaves.
         number: The step, or a scalar that holds it. The guard sets it.
@@ -29,14 +28,14 @@ class Call(abc.ABC):
 
     options: Options
     result: Any
-    screens: Sequence[Any]
+    screens: Sequence[screening.Screen]
     checked: LeafTypes
     sizes: Any
     number: Any
 
     def passes_screen(self) -> bool:
-        """Waits for the device. False means only that `failure` must take a closer look."""
-        return math.isfinite(screening.total(self.screens))
+        """Waits for the device."""
+        return screening.passes(self.screens)
 
     @abc.abstractmethod
     def failure(self) -> Failure | None:

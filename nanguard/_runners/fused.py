@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -54,7 +53,7 @@ class FusedRunner:
         self.keeps = loses_inputs and options.keep_inputs is not False
         self.inputs_outlive_call = self.keeps or not loses_inputs
         self.tape = Tape(on_device=options.keep_inputs is True)
-        self.read = screening.Reader()
+        self.reader = screening.Reader()
         self._dumps = dump.is_wanted(options)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: Settle) -> Any:
@@ -140,7 +139,7 @@ class FusedCall(Call):
         self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
 
     def passes_screen(self) -> bool:
-        return math.isfinite(self.runner.read(self.screens[0]))
+        return self.runner.reader.passes(self.screens[0])
 
     def failure(self) -> Failure | None:
         selection, boundary = self.options.selection, self._failed_boundary()
@@ -175,7 +174,7 @@ class FusedCall(Call):
         return self.plan.result_tree.unflatten([replacements.get(p or "", x) for p, x in leaves])
 
     def _failed_boundary(self) -> str | None:
-        position = screening.read(self.extras.get("boundary", probes.NONE_FAILED))
+        position = screening.read(self.extras.get("boundary", probes.NONE_FAILED)).item()
         return None if position == probes.NONE_FAILED else self.plan.boundaries[position]
 
     def _replay(self) -> Replay:
@@ -209,10 +208,7 @@ class FusedCall(Call):
         return Signature.join(traced, self.runner.signature.statics(*self.arguments))
 
     def _is_finite(self, replacements: Mapping[str, Any]) -> bool:
-        results, screens = self._rerun(replacements)
-        if self.plan.screen_is_exact or self._failed_boundary() is not None:
-            return math.isfinite(screening.total(screens))
-        return self.options.selection.passes(fusing.visible(self.plan.trace, results))
+        return screening.passes(self._rerun(replacements)[1])
 
     def _leaves(self) -> list[Any]:
         return jax.tree.leaves(self.runner.signature.traced(*self.arguments))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from nanguard import _frameworks
-from nanguard._arrays import naming, sizes
+from nanguard._arrays import naming, screening, sizes
 from nanguard._arrays.predicates import read_refs
 from nanguard._compat import effects, jits
 from nanguard._options import Options
@@ -30,7 +29,6 @@ class Plan:
 
     Attributes:
         boundaries: The names of its checks and `at=` boundaries, in program order.
-        screen_is_exact: If not, finite values may overflow the screen's sum and trip it.
         acts_outside: Whether it prints or calls back.
         can_rerun: Whether it could run again, with those left out, and give the same results.
     """
@@ -40,7 +38,6 @@ class Plan:
     options: Options
     boundaries: list[str]
     checked: LeafTypes
-    screen_is_exact: bool
     acts_outside: bool
     can_rerun: bool
     was_dumped: bool = False
@@ -52,7 +49,7 @@ class Plan:
         def run(leaves: list[Any]) -> tuple[list[Any], Any]:
             results = evaluate(self.trace.for_replay, leaves)
             outputs = zip(self.trace.output_paths, results, strict=True)
-            return results, self.options.selection.screen(outputs, exact=self.screen_is_exact)
+            return results, self.options.selection.screen(outputs)
 
         return jits.plain_jit(run)
 
@@ -116,12 +113,11 @@ class Fusion:
         refuse_misfits(
             dataclasses.replace(options, must_match=()) if self.plans else options, inputs, outputs
         )
-        # By the time it is read, there may be nothing left to confirm a trip on.
-        exact = options.lag > 0 and bool(self._signature.donates or refs)
-        screen = selection.screen(outputs, exact=exact)
-        if found:
-            screen = jnp.where(extras["boundary"] == probes.NONE_FAILED, screen, math.nan)
         checked = selection.select(outputs)
+        may_rewind = options.lag or self._signature.donates  # then the checksum must cover all
+        screen = selection.screen(outputs if may_rewind else checked)
+        if found:
+            screen |= jnp.where(extras["boundary"] == probes.NONE_FAILED, 0, screening.TRIPPED)
         if options.history:
             extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
         plan = Plan(
@@ -130,7 +126,6 @@ class Fusion:
             options,
             boundaries=[boundary.name for boundary in found],
             checked=[(path, jnp.result_type(leaf)) for path, leaf in checked],
-            screen_is_exact=exact,
             acts_outside=bool(trace.jaxpr.effects) and holds(trace.jaxpr, build.acts_outside),
             can_rerun=effects.are_repeatable(trace.jaxpr.effects),
         )

@@ -2,14 +2,13 @@
 
 import collections
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, sizes
+from nanguard._arrays import naming, screening, sizes
 from nanguard._arrays.predicates import as_array, hides_arrays, is_deleted, read_refs
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
@@ -146,9 +145,10 @@ class PlainCall(Call):
         self._outputs = capture.outputs_of(self.fn, result, leaves, arguments)
         checked = self.options.selection.select(self._outputs)
         self.checked = [(path, as_array(leaf).dtype) for path, leaf in checked]
-        self.screens = (
-            [math.nan] if failed_check else self.options.selection.screen_in_place(checked)
-        )
+        screened = self._outputs if jits.is_pmapped(self.fn) else checked  # for the checksum
+        self.screens = [screening.TRIPPED]
+        if not failed_check:
+            self.screens = self.options.selection.screen_in_place(screened)
         if self.options.history:
             self.sizes = sizes.measure_in_place([leaf for _, leaf in checked])
 

@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from nanguard._arrays import screening
 from nanguard._runners.saved import Saved
 
 # Runs a call again on its leaves, and returns its result's leaves and its screens.
@@ -54,7 +54,7 @@ class Entry:
         for entry in reversed(earlier):
             assert entry.rerun is not None
             results, screens = entry.rerun(entry._resolve(results))
-            same = repr(screening.total(screens)) == repr(screening.total(entry.screens))  # NaN too
+            same = np.array_equal(jax.device_get(screens), jax.device_get(entry.screens))
             self.is_exact &= entry.is_exact and same
         for position, source in enumerate(self.sources):
             if isinstance(source, int):

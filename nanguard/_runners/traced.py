@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, sizes, state
+from nanguard._arrays import naming, screening, sizes, state
 from nanguard._arrays.predicates import is_key, raw, read_refs
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
@@ -53,7 +53,8 @@ def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs
         _say_what_differs(options, host, inside, is_lifted=bool(probed.boundaries))
         checked = dict(options.selection.select(outputs))
         flags = [probed.first != probes.NONE_FAILED, *(x.operands[0].any() for x in inside.staged)]
-        failed = ~jnp.isfinite(options.selection.screen(checked.items())) | jnp.stack(flags).any()
+        flags.append(screening.is_tripped(options.selection.screen(checked.items())))
+        failed = jnp.stack(flags).any()
         pairs = state.match(inputs, outputs, options.state) if options.on_error == "skip" else {}
         extras = {
             "step": step if isinstance(step, jax.core.Tracer) else None,
