@@ -7,6 +7,7 @@ from typing import Any
 from nanguard._arrays.naming import NamedLeaves
 from nanguard._errors import Inputs
 from nanguard._program.trace import Trace
+from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
 
@@ -43,7 +44,9 @@ class Failure:
     """What was seen of one bad call, before any diagnosis. A runner or a check makes it.
 
     Attributes:
-        arrays: The bad leaves. Empty if they could not be looked at.
+        arrays: The bad leaves that could still be looked at.
+        recount: If some could not, it runs the step again and gives them all.
+        flags: The screen's bits, which tell faults apart even then.
         recover: Gives the call's `Replay`, or raises `CannotReplay`. It may have to run earlier
             steps again, so it is lazy, and does that only once.
         boundary: The text of the check or `at=` boundary that failed; None if only results did.
@@ -57,6 +60,8 @@ class Failure:
     function: str
     arrays: tuple[ArraySummary, ...]
     recover: Callable[[], Replay]
+    recount: Callable[[], tuple[ArraySummary, ...]] | None = None
+    flags: int = 0
     step: int | None = None
     boundary: str | None = None
     lane: str = ""
@@ -64,3 +69,9 @@ class Failure:
     bad_inputs: tuple[str, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     why_not_skipped: str | None = None
+
+    def recounted(self) -> "Failure":
+        arrays: tuple[ArraySummary, ...] = ()
+        with Contained():  # those that were seen still stand
+            arrays = self.recount() if self.recount else ()
+        return dataclasses.replace(self, arrays=arrays or self.arrays, recount=None)

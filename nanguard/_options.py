@@ -184,11 +184,6 @@ def _refuse_conflicts(options: Options) -> None:
     for selector in options.at:
         boundaries.validate(selector)
     skips = options.on_error == "skip"
-    if skips and options.lag:
-        raise UsageError(
-            'on_error="skip" cannot work with lag: the bad state has been returned by the time '
-            "the failure is seen. Use lag=0."
-        )
     if skips and options.keep_inputs is False:
         raise UsageError('on_error="skip" returns the inputs, so it needs keep_inputs="auto".')
     if options.state is not None and not skips:

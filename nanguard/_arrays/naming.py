@@ -43,6 +43,14 @@ def flatten(tree: Any, *, whole_variables: bool = False) -> tuple[list[Any], PyT
         return jax.tree.flatten(tree, lambda node: is_leaf(node) or _has_odd_keys(node))
 
 
+def children(node: Any) -> tuple[list[tuple[Any, Any]], Any]:
+    """One level of a pytree: each child with its key, and the structure. A leaf has no children."""
+    if _has_odd_keys(node):
+        return [(jax.tree_util.DictKey(key), child) for key, child in node.items()], None
+    found, tree = jax.tree.flatten_with_path(node, lambda x: x is not node or _is_iterator(x))
+    return [(keys[0], child) for keys, child in found if keys], tree
+
+
 def _has_odd_keys(node: object) -> bool:
     return isinstance(node, dict) and set(map(type, node)) not in (set(), {str}, {int})
 
@@ -99,29 +107,6 @@ def with_argument_leaves(
     named = named_arguments(fn, args, kwargs)
     values = [with_leaves(name, value, replacements) for name, value in named]
     return tuple(values[: len(args)]), dict(zip(sorted(kwargs), values[len(args) :], strict=True))
-
-
-def with_outputs(
-    fn: Callable[..., Any],
-    result: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    replacements: Mapping[str, Any],
-) -> Any:
-    """Replace a call's outputs by path: in a copy of its result, and in its arguments in place."""
-    for name, argument in named_arguments(fn, args, kwargs):
-        _assign_in_place(name, argument, replacements)
-    return with_leaves("return", result, replacements)
-
-
-def _assign_in_place(root: str, tree: Any, replacements: Mapping[str, Any]) -> None:
-    """Set the contents of the Refs and NNX variables at the given paths."""
-    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_named_whole):
-        path = root + jax.tree_util.keystr(keys)
-        if path in replacements and isinstance(leaf, jax.Ref):
-            leaf[...] = replacements[path]
-        elif path in replacements and is_nnx_variable(leaf):
-            leaf.set_value(replacements[path])
 
 
 def matches(path: str, globs: Iterable[str]) -> bool:

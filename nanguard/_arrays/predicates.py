@@ -61,3 +61,10 @@ def is_in_host_memory(array: Any) -> bool:
 
 def is_on_device(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+
+
+def copy_of(leaf: Any) -> Any:
+    """A copy that may be donated or written to, in the same place and layout."""
+    if is_on_device(leaf) and not leaf.is_deleted():
+        return jax.device_put(leaf, may_alias=False)
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

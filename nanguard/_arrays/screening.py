@@ -24,7 +24,7 @@ from nanguard.report import ArraySummary
 Screen = jax.Array | np.ndarray  # uint32[2]
 Check = Literal["finite", "not NaN", "nothing"]
 
-TRIPPED = np.uint32([1 << 31, 0])  # for a failure that is in no result
+TRIPPED = np.array([1 << 31, 0], np.uint32)  # for a failure that is in no result
 
 # Small leaves of one type are merged elementwise and reduced once, which saves kernels.
 _GROUP_SIZE = 64
@@ -184,7 +184,7 @@ class Reader:
 
     _patience = _POLL_SECONDS
 
-    def passes(self, screen: jax.Array) -> bool:
+    def passes(self, screen: Any) -> bool:
         is_ready = screen.is_ready
         if is_ready():
             return not read(screen).item(0)

@@ -29,10 +29,19 @@ def match(
     if given is None:
         changed = {prefixes(path)[0] for path in in_place}  # such an argument is not returned too
         others = [leaf for leaf in inputs if prefixes(leaf[0])[0] not in changed]
-        subtrees = _infer(others, structures(others), outs, bool(in_place))
+        # A weakly typed scalar is a setting, such as a learning rate, unless one comes back too.
+        comes_back = any(_is_weak(leaf) and path not in in_place for path, leaf in outputs)
+        settings = set() if comes_back else {path for path, leaf in others if _is_weak(leaf)}
+        subtrees = _infer(structures(others), outs, settings, bool(in_place))
     else:
         subtrees = _check(given, ins, outs)
-    return in_place | {out + sub: arg + sub for arg, out in subtrees for sub, _, _ in outs[out]}
+    changed_leaves = {_identity(*leaf): leaf[0] for leaf in outputs if leaf[0] in in_place}
+    returned_too = {p: same for p, x in outputs if (same := changed_leaves.get(_identity(p, x)))}
+    return (
+        returned_too
+        | in_place
+        | {out + sub: arg + sub for arg, out in subtrees for sub, _, _ in outs[out]}
+    )
 
 
 def restored(
@@ -102,12 +111,8 @@ def _check(
 
 
 def _infer(
-    inputs: naming.NamedLeaves,
-    ins: dict[str, Structure],
-    outs: dict[str, Structure],
-    in_place: bool,
+    ins: dict[str, Structure], outs: dict[str, Structure], settings: set[str], in_place: bool
 ) -> list[tuple[str, str]]:
-    settings = {path for path, leaf in inputs if _is_weak(leaf)}  # such as a learning rate
     arguments: dict[Structure, list[str]] = collections.defaultdict(list)
     for prefix, structure in ins.items():
         is_outermost = all(ins[outer] != structure for outer in prefixes(prefix)[:-1])
@@ -147,6 +152,12 @@ def _infer(
             f"what is not state, and pass it: state={dict(pairs)!r}"
         )
     return pairs
+
+
+def _identity(path: str, leaf: Any) -> tuple[int, str]:
+    """Python may share one object among equal numbers, so those need the same key too."""
+    is_array = isinstance(leaf, jax.Array | np.ndarray)
+    return id(leaf), "" if is_array else path.removeprefix(prefixes(path)[-2:][0])
 
 
 def _covered(path: str, subtrees: set[str]) -> bool:

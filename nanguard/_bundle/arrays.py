@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from nanguard._arrays.predicates import is_key, raw
-from nanguard._compat import private
+from nanguard._compat import jaxprs
 from nanguard._trouble import Contained
 
 Record = dict[str, Any]
@@ -55,7 +55,7 @@ def decode(record: Mapping[str, Any], data: bytes) -> Any:
         array = jax.device_put(values, _decode_sharding(record["sharding"]))
         if record["weak_type"]:
             with Contained("cannot give back a weak type"):
-                array = private("lax.lax._convert_element_type")(array, array.dtype, weak_type=True)
+                array = jaxprs.weakly_typed(array)
     return jax.random.wrap_key_data(array, impl=record["key"]) if record["key"] else array
 
 

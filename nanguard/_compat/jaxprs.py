@@ -90,3 +90,7 @@ def without_equations(jaxpr: Any, unwanted: Callable[[JaxprEqn], bool]) -> Any:
     return jaxpr.replace(
         eqns=[eqn.replace(params={k: cleaned(v) for k, v in eqn.params.items()}) for eqn in kept]
     )
+
+
+def weakly_typed(array: jax.Array) -> jax.Array:
+    return private("lax.lax._convert_element_type")(array, array.dtype, weak_type=True)

@@ -1,14 +1,16 @@
 """What `jax.jit` was given, and how to jit another function in the same way."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, find_top_trace
+from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace
+from jax.extend.core.primitives import jit_p
 
-from nanguard._compat import private
+from nanguard._compat import jaxprs, private
 
 Jitted = Any  # JAX gives the type of a jitted function no public name
 
@@ -17,6 +19,13 @@ plain_jit: Callable[..., Jitted] = jax.jit
 plain_pmap: Callable[..., Any] = jax.pmap
 
 _JIT_TYPE = type(plain_jit(lambda: None))
+# Settings that people scope with `with`. Under other values JAX would compile a program anew.
+_IN_CACHE_KEY = (
+    "numpy_rank_promotion",
+    "numpy_dtype_promotion",
+    "default_matmul_precision",
+    "enable_x64",
+)
 
 
 def current_trace() -> object:
@@ -66,6 +75,24 @@ def with_extra_result(jitted: Jitted, fn: Callable[..., tuple[Any, Any]]) -> Jit
         leaves, treedef = private("tree_util.none_leaf_registry").flatten((given, unset[kind]))
         changes |= {f"{kind}_leaves": tuple(leaves), f"{kind}_treedef": treedef}
     return private("pjit._cpp_pjit")(fn, info._replace(**changes))
+
+
+def program_of(
+    jitted: Jitted, args: Any, kwargs: Any, without: Callable[[JaxprEqn], bool] | None = None
+) -> Callable[[Sequence[Any]], Any]:
+    """The program that this call ran, as a function of its leaves. It never traces again."""
+    traced = jitted.trace(*args, **kwargs)
+    consts, params, tree = traced._consts, traced._params, traced.out_tree
+    settings = {name: getattr(jax.config, f"jax_{name}") for name in _IN_CACHE_KEY}
+
+    def run(leaves: Sequence[Any]) -> Any:
+        jaxpr = jaxprs.without_equations(params["jaxpr"], without) if without else params["jaxpr"]
+        with contextlib.ExitStack() as stack:
+            for name, value in settings.items():
+                stack.enter_context(getattr(jax, name)(value))
+            return tree.unflatten(jit_p.bind(*consts, *leaves, **{**params, "jaxpr": jaxpr}))
+
+    return run
 
 
 def with_statics(settings: JitSettings, fn: Callable[..., Any]) -> Jitted:

@@ -24,9 +24,9 @@ from nanguard._trouble import Contained
 from nanguard._version import __version__
 from nanguard.report import ArraySummary, Report, WhatIf
 
-_INEXACT = (
-    " The donated inputs were rebuilt by running earlier steps again, which gave slightly "
-    "different numbers; keep_inputs=True keeps the exact ones."
+INEXACT = (
+    "The inputs were rebuilt by running earlier steps again, which gave slightly different "
+    "numbers, as kernels that are not deterministic do; keep_inputs=True keeps the exact ones."
 )
 
 
@@ -93,18 +93,23 @@ class _Investigation:
         self.failure, self.options = failure, options
         self.budget = Budget(options.diagnose_timeout)
         self.tried: list[WhatIf] = []
+        self.inputs_are_exact = True
 
     def find(self) -> Finding:
+        self.failure = self.failure.recounted()
         replay = self.failure.recover()
+        self.inputs_are_exact = replay.inputs_are_exact
         # Rewinding also saves the user's state, so the time starts after it.
         self.budget = Budget(self.options.diagnose_timeout)
         if self.failure.boundary is not None:
             return self._of_boundary(replay)
         if not self.failure.arrays:
             confirm_repeatable(replay, self.options.selection)
-            raise CannotReplay("the outputs were donated before the screen was read")
+            raise CannotReplay("the bad outputs were gone when the screen was read")
         finding = self.of_outputs(replay)
-        self.tried = what_ifs.run(replay, self.options.selection, finding, self.budget)
+        # After a late skip the run's own state is on the device too, and a third may not fit.
+        if not (self.options.on_error == "skip" and self.options.lag):
+            self.tried = what_ifs.run(replay, self.options.selection, finding, self.budget)
         return finding
 
     def of_outputs(self, replay: Replay) -> Finding:
@@ -169,8 +174,8 @@ class _Investigation:
         only_inf = arrays and not any(array.nan for array in arrays)
         if finding.inf_was_given and only_inf and self.failure.boundary is None:
             hint += hints.for_legal_inf(paths)
-        if finding.origin is not None and not self.failure.recover().inputs_are_exact:
-            hint += _INEXACT
+        if not self.inputs_are_exact:
+            hint += f" {INEXACT}"
         if self.options.from_switch:
             leaves = f' or NANGUARD_IGNORE="{",".join(paths)}"' if 0 < len(paths) <= 3 else ""
             hint += f' To silence this report, set NANGUARD_EXCLUDE="{self.options.name}"{leaves}.'

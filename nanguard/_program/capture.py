@@ -59,11 +59,20 @@ def outputs_of(
     fn: Callable[..., Any], result: object, before: Sequence[object], arguments: Inputs
 ) -> naming.NamedLeaves:
     """The result's leaves, then those of the arguments that are new or may have been written."""
-    old = {id(leaf) for leaf in before if not isinstance(leaf, jax.Ref)}
-    outputs = naming.named_leaves("return", result)
-    if any(id(leaf) not in old for leaf in naming.flatten(arguments)[0]):
-        outputs += [x for x in naming.argument_leaves(fn, *arguments) if id(x[1]) not in old]
+    outputs, after = naming.named_leaves("return", result), naming.flatten(arguments)[0]
+    if len(after) == len(before) and all(map(_is_same, before, after)):
+        return read_refs(outputs)
+    named = naming.argument_leaves(fn, *arguments)
+    if len(named) == len(before):
+        outputs += [x for x, old in zip(named, before, strict=True) if not _is_same(old, x[1])]
+    else:
+        kept = {id(leaf) for leaf in before if not isinstance(leaf, jax.Ref)}
+        outputs += [x for x in named if id(x[1]) not in kept]
     return read_refs(outputs)
+
+
+def _is_same(before: object, after: object) -> bool:
+    return before is after and not isinstance(after, jax.Ref)
 
 
 def _is_traced(leaf: object) -> bool:

@@ -55,6 +55,10 @@ class Trace:
         """One for each of `input_paths`: a Ref gives what it holds now."""
         return [x[...] if isinstance(x, jax.Ref) else x for x in (*arguments, *self.captured_refs)]
 
+    def visible(self, outputs: Sequence[Any]) -> list[tuple[str, Any]]:
+        """The outputs that the user sees, with their paths."""
+        return [(path, x) for path, x in zip(self.output_paths, outputs, strict=True) if path]
+
     def refs(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = [*arguments, *self.captured_refs]
         return [inputs[i] for i in self.ref_positions]

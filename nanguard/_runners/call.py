@@ -2,15 +2,18 @@
 
 import abc
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from nanguard._arrays import naming, screening, state
 from nanguard._arrays.predicates import is_deleted
-from nanguard._errors import UsageError, nearest
+from nanguard._compat import jits
+from nanguard._errors import CannotReplay, UsageError, nearest
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
+from nanguard._program.interpreter import evaluate
 from nanguard._trouble import Contained
+from nanguard.report import ArraySummary
 
 LeafTypes = Sequence[tuple[str, Any]]  # each checked leaf's path and dtype
 
@@ -19,6 +22,8 @@ class Call(abc.ABC):
     """One top-level call that has been dispatched. Making one must cost next to nothing.
 
     Attributes:
+        skips_itself: Whether the program has put the old state in place of a bad one.
+        lag: How many calls late its screens may be read.
         result: What the function returned.
         screens: One for each group of devices.
         checked: The leaves that they cover.
@@ -26,6 +31,8 @@ class Call(abc.ABC):
         number: The step, or a scalar that holds it. The guard sets it.
     """
 
+    skips_itself = False
+    lag: int
     options: Options
     result: Any
     screens: Sequence[screening.Screen]
@@ -36,6 +43,10 @@ class Call(abc.ABC):
     def passes_screen(self) -> bool:
         """Waits for the device."""
         return screening.passes(self.screens)
+
+    @abc.abstractmethod
+    def prepare(self) -> None:
+        """Runs while the device does. The caller may then edit what it passed and got."""
 
     @abc.abstractmethod
     def failure(self) -> Failure | None:
@@ -53,22 +64,57 @@ class Call(abc.ABC):
     def result_with(self, replacements: Mapping[str, Any]) -> Any:
         """The result with some outputs replaced, by path. What was changed in place is reset."""
 
+    @abc.abstractmethod
+    def put_back(self, replay: Replay) -> None:
+        """Give the user's NNX variables and Refs the contents that they had before the call."""
+
+    def outputs_again(self, recover: Callable[[], Replay]) -> naming.NamedLeaves:
+        """The outputs of a second run, for when the first one's are gone."""
+        replay = recover()
+        trace = replay.trace()
+        run = functools.partial(evaluate, trace.for_replay)
+        return trace.visible((jits.plain_jit(run) if trace.compiled else run)(replay.values))
+
     def release_result(self) -> None:
         """Free the bad outputs, to make room for the replay."""
         self.result = None
 
-    def skipped(self, replay: Replay) -> Any:
-        """The result, with the incoming state in place of the new one."""
-        inputs, outputs = dict(self.given()) | dict(replay.inputs), dict(self.outputs())
+    def skipped(self, recover: Callable[[], Replay]) -> Any:
+        """The result, with the incoming state in place of the new one. Raises if it cannot be."""
+        if self.lag:
+            raise CannotReplay("the function has no state that nanguard could find")
+        inputs, outputs = dict(self.given()) | dict(recover().inputs), dict(self.outputs())
         pairs = state.match(list(inputs.items()), list(outputs.items()), self.options.state)
-        return self.result_with(state.restored(pairs, inputs, outputs))
+        old = state.restored(pairs, inputs, outputs)
+        self._refuse_bad_state(old.items())
+        return self.result_with(old)
 
-    def _failure(self, recover: Callable[[], Replay], **facts: Any) -> Failure:
+    def _refuse_bad_state(self, leaves: Iterable[tuple[Any, Any]]) -> None:
+        if not self.options.selection.passes(leaves):
+            raise CannotReplay("the state that came in was bad already")
+
+    def _failure(
+        self, recover: Callable[[], Replay], *, is_partial: bool = False, **facts: Any
+    ) -> Failure | None:
+        """`is_partial` says that some outputs could not be looked at."""
+        if not (facts["arrays"] or is_partial or facts.get("boundary") is not None):
+            return None
         with Contained():  # they only sharpen the picture
             alive = [leaf for leaf in self.given() if not is_deleted(leaf[1])]
             if not (self.options.stops or self.options.selection.passes(alive)):
                 facts["bad_inputs"] = tuple(x.path for x in self.options.selection.confirm(alive))
-        return Failure(function=self.options.name, recover=functools.cache(recover), **facts)
+        recover = functools.cache(recover)
+
+        def recount() -> tuple[ArraySummary, ...]:
+            return self.options.selection.confirm(self.outputs_again(recover))
+
+        return Failure(
+            function=self.options.name,
+            recover=recover,
+            recount=recount if is_partial else None,
+            flags=sum(screening.read(screen).item(0) for screen in self.screens),
+            **facts,
+        )
 
 
 class Runner(Protocol):

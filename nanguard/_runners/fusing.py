@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,15 +11,14 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from nanguard import _frameworks
-from nanguard._arrays import naming, screening, sizes
-from nanguard._arrays.predicates import read_refs
+from nanguard._arrays import naming, sizes
 from nanguard._compat import effects, jits
 from nanguard._options import Options
-from nanguard._program import boundaries, build, ir, probes
-from nanguard._program.interpreter import evaluate
+from nanguard._program import build
 from nanguard._program.trace import Trace, holds
 from nanguard._runners.call import LeafTypes, refuse_misfits
 from nanguard._runners.signature import Signature
+from nanguard._runners.step import Step
 from nanguard._trouble import was_raised_here
 
 
@@ -29,6 +28,7 @@ class Plan:
 
     Attributes:
         boundaries: The names of its checks and `at=` boundaries, in program order.
+        held_back: If the program skips by itself, its `Skip.held_back`.
         acts_outside: Whether it prints or calls back.
         can_rerun: Whether it could run again, with those left out, and give the same results.
     """
@@ -38,20 +38,10 @@ class Plan:
     options: Options
     boundaries: list[str]
     checked: LeafTypes
+    held_back: Mapping[int, int] | None
     acts_outside: bool
     can_rerun: bool
     was_dumped: bool = False
-
-    @functools.cached_property
-    def silently(self) -> Callable[[list[Any]], tuple[list[Any], Any]]:
-        """From inputs to results and screen, without firing the user's prints again."""
-
-        def run(leaves: list[Any]) -> tuple[list[Any], Any]:
-            results = evaluate(self.trace.for_replay, leaves)
-            outputs = zip(self.trace.output_paths, results, strict=True)
-            return results, self.options.selection.screen(outputs)
-
-        return jits.plain_jit(run)
 
 
 @jax.tree_util.register_static
@@ -85,52 +75,35 @@ class Fusion:
         self.guarded.__name__ = getattr(function, "__name__", "guarded")
 
     def _stage(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        options, selection = self._options, self._options.selection
+        options = self._options
         try:
             trace, result_tree, run = self._trace(args, kwargs)
         except Exception as error:
             self.may_be_at_fault = was_raised_here(error)
             raise
         self.may_be_at_fault = True
-        leaves = jax.tree.leaves(self._signature.traced(args, kwargs))
-        refs, extras, found = trace.refs(leaves), dict[str, Any](), []
-        if refs and options.keep_inputs is not False:
-            extras["refs_before"] = [ref[...] for ref in refs]
-        if options.at or (trace.jaxpr.effects and holds(trace.jaxpr, ir.is_fatal_check)):
-            program = build.for_execution(trace.jaxpr)
-            found = boundaries.find(program, options.at, trace.input_paths, selection)
-            results, extras["boundary"], _ = probes.run(
-                program, found, leaves, trace.input_paths, selection
-            )
-            result = result_tree.unflatten(results)
-        else:
-            result = run(*args, **kwargs)
-        paths = trace.result_paths or [path for path, _ in naming.named_leaves("return", result)]
-        trace = dataclasses.replace(trace, result_paths=paths)
-        outputs = visible(trace, jax.tree.leaves(result) + refs)
-        inputs = list(zip(trace.input_paths, leaves + trace.captured_refs, strict=True))
+        step = Step(trace, self._signature.flatten(args, kwargs), options)
+        step.run(functools.partial(run, *args, **kwargs), result_tree)
         # A later signature may lack a leaf that a glob names.
-        refuse_misfits(
-            dataclasses.replace(options, must_match=()) if self.plans else options, inputs, outputs
-        )
-        checked = selection.select(outputs)
-        may_rewind = options.lag or self._signature.donates  # then the checksum must cover all
-        screen = selection.screen(outputs if may_rewind else checked)
-        if found:
-            screen |= jnp.where(extras["boundary"] == probes.NONE_FAILED, 0, screening.TRIPPED)
+        lenient = dataclasses.replace(options, must_match=())
+        refuse_misfits(lenient if self.plans else options, step.inputs(), step.visible_outputs())
+        checked = options.selection.select(step.visible_outputs())
         if options.history:
-            extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
+            step.extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
+        screen = step.screen_and_skip()
         plan = Plan(
-            trace,
+            step.trace,
             result_tree,
             options,
-            boundaries=[boundary.name for boundary in found],
+            boundaries=step.boundaries,
             checked=[(path, jnp.result_type(leaf)) for path, leaf in checked],
+            held_back=step.held_back,
             acts_outside=bool(trace.jaxpr.effects) and holds(trace.jaxpr, build.acts_outside),
             can_rerun=effects.are_repeatable(trace.jaxpr.effects),
         )
         self.plans.append(plan)
-        return result, (PlanNumber(self.plans.index(plan)), screen, extras)
+        result = result_tree.unflatten(step.outputs[: result_tree.num_leaves])
+        return result, (PlanNumber(self.plans.index(plan)), screen, step.extras)
 
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -173,8 +146,3 @@ def forget(function: Callable[..., Any]) -> None:
     fusions = _fusions.get(id(function), {})
     while fusions:
         jits.plain_jit(fusions.popitem()[1].guarded).clear_cache()
-
-
-def visible(trace: Trace, outputs: list[Any]) -> naming.NamedLeaves:
-    named = zip(trace.output_paths, outputs, strict=True)
-    return read_refs(leaf for leaf in named if leaf[0] is not None)

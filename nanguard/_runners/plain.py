@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, screening, sizes
-from nanguard._arrays.predicates import as_array, hides_arrays, is_deleted, read_refs
+from nanguard._arrays import in_place, naming, screening, sizes
+from nanguard._arrays.predicates import as_array, hides_arrays, is_deleted, is_on_device, read_refs
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
@@ -24,7 +25,7 @@ from nanguard._runners.call import Call, Settle, refuse_misfits
 from nanguard._runners.tape import Entry, Tape
 from nanguard._trouble import Contained
 
-# Until so many calls have shown which leaves are donated, all are kept. One call is not enough: a
+# Until so many calls have shown which leaves get used up, all are kept. One call is not enough: a
 # first state that has to move to other devices is copied, not donated.
 _CALLS_TO_LEARN = 2
 
@@ -32,32 +33,32 @@ WATCH_OUTSIDE = "Put watch outside the outermost jit"
 
 
 class PlainRunner:
-    """A `Runner` that knows nothing of the function. It learns by watching what gets donated."""
+    """A `Runner` that knows nothing of the function.
+
+    It learns which leaves a call *uses up*, by donating or overwriting them, and keeps those.
+    """
 
     inputs_outlive_call = False
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        self.fn, self.options = fn, options
-        self.tape = Tape(on_device=options.keep_inputs is True)
+        self.fn, self.options, self.is_pmapped = fn, options, jits.is_pmapped(fn)
+        self.lag = 0 if options.on_error == "skip" else options.lag  # the host has to decide
+        on_device = options.keep_inputs is True
+        self.tape = Tape(lag=self.lag, rewinds=self.is_pmapped, on_device=on_device)
         self._calls: collections.Counter[int] = collections.Counter()  # both by number of leaves
-        self._donated: dict[int, list[bool]] = {}
+        self._used_up: dict[int, set[int]] = collections.defaultdict(set)
+        self._has_warned = False
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: Settle) -> Any:
         leaves, tree = naming.flatten((args, kwargs))
-        calls, entry = self._calls[len(leaves)], None
+        entry = None
         with Contained("could not keep a step's inputs"):
-            entry = self._keep(
-                leaves, self._donated[len(leaves)] if calls >= _CALLS_TO_LEARN else None
-            )
+            entry = self._keep(leaves)
         call = PlainCall(self, (args, kwargs), leaves, tree, entry, *self._enclosed((args, kwargs)))
         if not (self._calls or (call.failed_check and self.options.stops)):
             refuse_misfits(self.options, call.given(), call.outputs())
             self._say_what_is_hidden(call.outputs())
-        if calls < _CALLS_TO_LEARN:
-            self._learn_donation(leaves)
-        if entry is not None and jits.is_pmapped(self.fn):
-            rerun = functools.partial(_rerun, self.fn, self.options, tree)
-            self.tape.link(entry, jax.tree.leaves(call.result), call.screens, rerun)
+        self._learn(leaves, call.overwritten)
         return settle(call)
 
     def _enclosed(self, arguments: Inputs) -> tuple[Any, Received | None]:
@@ -84,25 +85,25 @@ class PlainRunner:
             message += "are not checked. Return a pytree, or register its class with JAX."
             self.options.emit("nanguard.warning", message, kind="unchecked", leaves=hidden)
 
-    def _keep(self, leaves: list[Any], donated: list[bool] | None) -> Entry | None:
-        changes = donated is None or any(donated) or any(type(x) is jax.Ref for x in leaves)
-        if self.options.keep_inputs is False or not (changes or self.options.lag):
+    def _keep(self, leaves: list[Any]) -> Entry | None:
+        is_learning = self._calls[len(leaves)] < _CALLS_TO_LEARN
+        known = self._used_up[len(leaves)]
+        always = (jax.Ref, np.ndarray) if self.options.on_error == "skip" else (jax.Ref,)
+        used_up = [is_learning or i in known or type(x) in always for i, x in enumerate(leaves)]
+        if self.options.keep_inputs is False or not (any(used_up) or self.lag):
             return None
-        if donated is None:
-            self.tape.cut()
-        return self.tape.record(leaves, donated or [True] * len(leaves))
+        return self.tape.record(leaves, used_up)
 
-    def _learn_donation(self, leaves: list[Any]) -> None:
-        donated = self._donated[len(leaves)] = list(map(is_deleted, leaves))
+    def _learn(self, leaves: list[Any], overwritten: set[int]) -> None:
+        donated = {i for i, leaf in enumerate(leaves) if is_deleted(leaf)}
+        self._used_up[len(leaves)] |= donated | overwritten
         self._calls[len(leaves)] += 1
-        is_news = self.options.keep_inputs == "auto" and not capture.is_compiled(self.fn)
-        if any(donated) and is_news and self._calls[len(leaves)] == _CALLS_TO_LEARN:
-            self.options.emit(
-                "nanguard.warning",
-                f"{self.options.name} is not jitted but donates its arguments, so they are copied "
-                "to the host before every call. Watch the jitted function to avoid that cost.",
-                kind="copying",
-            )
+        if donated and not self._has_warned and self._calls[len(leaves)] >= _CALLS_TO_LEARN:
+            self._has_warned = True
+            if self.options.keep_inputs == "auto" and not capture.is_compiled(self.fn):
+                message = f"{self.options.name} is not jitted but donates its arguments, so they "
+                message += "are copied to the host before every call. Watch the jitted function "
+                self.options.emit("nanguard.warning", f"{message}to avoid that.", kind="copying")
 
 
 def _wait_for_callbacks() -> None:
@@ -127,6 +128,7 @@ class PlainCall(Call):
         leaves: Their leaves before the call; `tree` is their structure then.
         entry: The tape's record of those, if the call may have donated or written them.
         failed_check: The first check or boundary inside the call that failed.
+        overwritten: The positions of the numpy arrays that it changed in place.
     """
 
     def __init__(
@@ -139,26 +141,45 @@ class PlainCall(Call):
         result: Any,
         failed_check: Received | None,
     ) -> None:
-        self.fn, self.options, self.arguments = runner.fn, runner.options, arguments
+        self.runner, self.fn, self.options = runner, runner.fn, runner.options
+        self.arguments, self.lag = arguments, runner.lag
         self.leaves, self.tree, self.entry = leaves, tree, entry
         self.result, self.failed_check = result, failed_check
-        self._outputs = capture.outputs_of(self.fn, result, leaves, arguments)
+        self.overwritten = entry.overwritten(leaves) if entry else set()
+        unchanged = [None if i in self.overwritten else leaf for i, leaf in enumerate(leaves)]
+        self._outputs = capture.outputs_of(self.fn, result, unchanged, arguments)
         checked = self.options.selection.select(self._outputs)
         self.checked = [(path, as_array(leaf).dtype) for path, leaf in checked]
-        screened = self._outputs if jits.is_pmapped(self.fn) else checked  # for the checksum
+        screened = self._outputs if runner.is_pmapped else checked  # for the checksum
         self.screens = [screening.TRIPPED]
         if not failed_check:
             self.screens = self.options.selection.screen_in_place(screened)
         if self.options.history:
             self.sizes = sizes.measure_in_place([leaf for _, leaf in checked])
 
+    def prepare(self) -> None:
+        if self.lag:  # a numpy array may be written to before the screen is read
+            self._outputs = [
+                (p, x.copy() if type(x) is np.ndarray else x) for p, x in self._outputs
+            ]
+        if self.entry is not None:
+            rerun = functools.partial(_rerun, self.fn, self.options, self.tree)
+            results = [leaf for _, leaf in self._outputs if is_on_device(leaf)]
+            is_linked = self.runner.is_pmapped
+            self.runner.tape.link(self.entry, results, self.screens, rerun if is_linked else None)
+
     def failure(self) -> Failure | None:
         if check := self.failed_check:
-            facts = {"boundary": check.context, "lane": check.lane, "assertion": check.assertion}
-            return self._failure(self._replay, arrays=check.arrays, **facts)
-        arrays = self.options.selection.confirm(self._outputs)
-        is_gone = any(is_deleted(leaf) for _, leaf in self._outputs)
-        return self._failure(self._replay, arrays=arrays) if arrays or is_gone else None
+            return self._failure(
+                self._replay,
+                arrays=check.arrays,
+                boundary=check.context,
+                lane=check.lane,
+                assertion=check.assertion,
+            )
+        alive = [leaf for leaf in self._outputs if not is_deleted(leaf[1])]
+        arrays, is_partial = self.options.selection.confirm(alive), len(alive) < len(self._outputs)
+        return self._failure(self._replay, arrays=arrays, is_partial=is_partial)
 
     def outputs(self) -> naming.NamedLeaves:
         return self._outputs
@@ -167,14 +188,18 @@ class PlainCall(Call):
         return naming.argument_leaves(self.fn, *self.tree.unflatten(self.leaves))
 
     def result_with(self, replacements: Mapping[str, Any]) -> Any:
-        return naming.with_outputs(self.fn, self.result, *self.arguments, replacements)
+        return in_place.with_outputs(self.fn, self.result, self.arguments, replacements)
+
+    def put_back(self, replay: Replay) -> None:
+        in_place.set_variables(self.fn, self.arguments, dict(replay.inputs))
 
     def release_result(self) -> None:
         self.result, self._outputs = None, []
 
     def _replay(self) -> Replay:
-        leaves = self.entry.leaves() if self.entry else self.leaves
-        if any(type(leaf) is jax.Ref or is_deleted(leaf) for leaf in leaves):
+        leaves = self.entry.leaves(self.leaves) if self.entry else self.leaves
+        is_gone = any(type(leaf) is jax.Ref or is_deleted(leaf) for leaf in leaves)
+        if is_gone or (self.lag and self.entry is None):
             raise CannotReplay(saved.GONE)
         pairs = zip(self.leaves, leaves, strict=True)
         before = self.tree.unflatten(

@@ -1,13 +1,26 @@
 """Which of a jitted function's arguments are static, and which are donated."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 from jax.tree_util import PyTreeDef
 
 from nanguard._compat.jits import JitSettings
 from nanguard._errors import Inputs
 
 Statics = tuple[dict[int, Any], dict[str, Any]]
+
+
+class Flat(NamedTuple):
+    """A call's arguments, in a form that later edits to their dicts and lists cannot reach."""
+
+    leaves: list[Any]
+    tree: PyTreeDef
+    statics: Statics
+    donated: list[bool]
+
+    def arguments(self, leaves: list[Any]) -> Inputs:
+        return Signature.join(self.tree.unflatten(leaves), self.statics)
 
 
 class Signature:
@@ -37,17 +50,23 @@ class Signature:
         args = tuple(statics[0].get(i, arg) for i, arg in enumerate(traced[0]))
         return args, traced[1] | statics[1]
 
-    def donated(self, tree: PyTreeDef, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[bool]:
-        """A flag for each leaf of `tree`, which is the structure of `traced(args, kwargs)`."""
-        if self._last[0] is None or tree != self._last[0]:
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
+        leaves, tree = jax.tree_util.tree_flatten(self.traced(args, kwargs))
+        return Flat(leaves, tree, self.statics(args, kwargs), self._donated(tree, args, kwargs))
+
+    def _donated(
+        self, tree: PyTreeDef, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[bool]:
+        last = self._last  # another thread may replace it
+        if last[0] is None or tree != last[0]:
             positions = _positions(self.settings.donate_argnums, len(args))
             flags = [i in positions for i in range(len(args))]
             flags += [name in self.settings.donate_argnames for name in sorted(kwargs)]
             pairs = zip(
                 flags, (sub for half in tree.children() for sub in half.children()), strict=True
             )
-            self._last = tree, [flag for flag, sub in pairs for _ in range(sub.num_leaves)]
-        return self._last[1]
+            last = self._last = tree, [flag for flag, sub in pairs for _ in range(sub.num_leaves)]
+        return last[1]
 
 
 def _positions(numbers: tuple[int, ...], count: int) -> list[int]:

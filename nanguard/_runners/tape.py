@@ -1,13 +1,15 @@
-"""Gets back the inputs of a call that donated them, without changing the compiled step.
+"""Gets back the inputs of an earlier call, without changing the compiled step.
 
-The tape holds a host copy of one call's inputs. Of each later call it holds only the leaves that
-the call before did not return: the batch, and whatever the host edited. After a failure it runs
-those calls again, and compares their screens, as checksums, with the first time.
+The tape holds a *snapshot*: a host copy of one call's inputs. Of each later call it copies only the
+leaves that the call before did not return: the batch, and whatever the host edited. After a failure
+it *rewinds*: it runs those calls again, and compares their checksums with the first time.
 """
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,34 +18,60 @@ from typing import Any
 import jax
 import numpy as np
 
-from nanguard._runners.saved import Saved
+from nanguard._arrays import screening
+from nanguard._arrays.predicates import is_deleted
+from nanguard._arrays.screening import Screen
+from nanguard._errors import CannotReplay
+from nanguard._runners.saved import GONE, Saved
 
 # Runs a call again on its leaves, and returns its result's leaves and its screens.
-Rerun = Callable[[list[Any]], tuple[list[Any], Sequence[Any]]]
+Rerun = Callable[[list[Any]], tuple[list[Any], Sequence[Screen]]]
 
-_WORK_PER_SNAPSHOT = 50  # so that snapshots take 2% of the time
+_WORK_PER_SNAPSHOT = 100  # so that snapshots take 1% of the time
+_BYTES_PER_SECOND = 1e10  # assumed, since a transfer that nobody waits for cannot be timed
 _CALLS_PER_SNAPSHOT = 32  # for several processes, which must agree, and so cannot go by a clock
 _LEAST_BATCH_BYTES = 8 << 20
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Entry:
-    """One call's leaves. An integer stands for that leaf of the previous call's result."""
+    """How to get one call's leaves back.
 
-    sources: list[Saved | int]
-    previous: Entry | None = None
+    Attributes:
+        sources: For each, a copy; or its place among the `previous` call's results; or None if it
+            is safe in the hands of the call itself.
+        donated: Which of them the call uses up.
+        is_exact: False if a rewind gave other numbers than the first run.
+    """
+
+    sources: list[Saved | int | None]
+    donated: Sequence[bool]
+    previous: Entry | None
     rerun: Rerun | None = None
-    screens: Sequence[Any] = ()
-    is_exact: bool = True  # false if a rerun gave other numbers than the first run
+    screens: Sequence[Screen] = ()
+    is_exact: bool = True
 
-    def leaves(self) -> list[Any]:
-        """The call's inputs, as new arrays if they were donated."""
-        if self.previous is not None:
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it needs nothing that the call holds."""
+        return self.previous is not None or None not in self.sources
+
+    def leaves(self, given: Sequence[Any]) -> list[Any]:
+        """The call's inputs, as new arrays if it donates them. `given` is what it still holds."""
+        uncopied = [i for i, source in enumerate(self.sources) if not isinstance(source, Saved)]
+        if any(given[i] is None or is_deleted(given[i]) for i in uncopied):
+            if self.previous is None:
+                raise CannotReplay(GONE)
             self._rewind()
-        return self._resolve([])
+        return [
+            source.restore(may_share=not is_donated) if isinstance(source, Saved) else given[i]
+            for i, (source, is_donated) in enumerate(zip(self.sources, self.donated, strict=True))
+        ]
 
-    def _resolve(self, results: list[Any]) -> list[Any]:
-        return [results[s] if isinstance(s, int) else s.restore() for s in self.sources]
+    def overwritten(self, given: Sequence[Any]) -> set[int]:
+        """The positions of the numpy arrays that are no longer what was copied."""
+        pairs = enumerate(zip(self.sources, given, strict=True))
+        return {i for i, (s, leaf) in pairs if isinstance(s, Saved) and s.was_overwritten(leaf)}
 
     def _rewind(self) -> None:
         earlier, entry = [], self.previous
@@ -53,96 +81,118 @@ class Entry:
         results: list[Any] = []
         for entry in reversed(earlier):
             assert entry.rerun is not None
-            results, screens = entry.rerun(entry._resolve(results))
+            results, screens = entry.rerun(entry.leaves(entry._among(results)))
             same = np.array_equal(jax.device_get(screens), jax.device_get(entry.screens))
             self.is_exact &= entry.is_exact and same
-        for position, source in enumerate(self.sources):
-            if isinstance(source, int):
-                self.sources[position] = saved = Saved(results[source])
-                saved.to_host()
+        self.sources = [Saved(results[s]) if isinstance(s, int) else s for s in self.sources]
         self.previous = None
 
+    def _among(self, results: list[Any]) -> list[Any]:
+        return [results[source] if isinstance(source, int) else None for source in self.sources]
 
-class Tape:
-    """The entries of one function's calls. `record` before each, then `link` or `cut`."""
 
-    def __init__(self, *, on_device: bool) -> None:
-        self._on_device = on_device
+class Tape(threading.local):
+    """The entries of one function's calls, for each thread apart. `record`, call, then `link`.
+
+    Args:
+        lag: How many calls may still be unread when the next is recorded.
+        rewinds: Whether the step is expected to be one that can run again.
+        on_device: Whether the copies of donated leaves stay there.
+    """
+
+    def __init__(self, *, lag: int, rewinds: bool, on_device: bool) -> None:
+        self._rewinds, self._on_device = rewinds and not on_device, on_device
+        self._unread: collections.deque[Entry] = collections.deque(maxlen=lag)
         self._last: Entry | None = None
-        self._results: list[weakref.ref[Any]] = []
+        # The last call's results and copies, by the `id` of each array.
+        self._results: list[weakref.ref[jax.Array]] = []
         self._positions: dict[int, int] = {}
-        self._held: dict[int, Saved] = {}  # the last call's leaves that are still on the device
+        self._copies: dict[int, Saved] = {}
         self._calls = self._spare_bytes = 0
         self._due = 0.0
 
     def record(self, leaves: list[Any], donated: Sequence[bool]) -> Entry:
-        """Call before the step."""
-        if self._last is None or self._snapshot_is_due() or not self._release_held(leaves):
-            return self._snapshot(leaves, donated)
+        previous, self._last = self._last, None
+        sources = self._known(leaves)
+        fresh = [i for i, source in enumerate(sources) if source is None]
         self._calls += 1
-        held, self._held = self._held, {}
-        positions, results = self._positions, self._results
-        sources: list[Saved | int] = []
-        for leaf, is_donated in zip(leaves, donated, strict=True):
-            position = positions.get(id(leaf))
+        self._spare_bytes -= sum(_size(leaves[i]) for i in fresh)
+        if previous is not None and not self._snapshot_is_due():
+            self._copy(fresh, leaves, sources, donated)
+            return Entry(sources, donated, previous)
+        previous = None  # frees the old snapshot before the new one is made
+        return self._snapshot(leaves, sources, donated)
+
+    def link(
+        self, entry: Entry, results: list[Any], screens: Sequence[Screen], rerun: Rerun | None
+    ) -> None:
+        """With a way to `rerun` the call, the next one needs no snapshot."""
+        self._results = list(map(weakref.ref, results))
+        self._positions = dict(zip(map(id, results), range(len(results)), strict=True))
+        entry.rerun, entry.screens = rerun, screens
+        self._unread.append(entry)
+        self._last = entry if self._rewinds and rerun else None
+        self._rewinds = rerun is not None and not self._on_device
+
+    def _known(self, leaves: list[Any]) -> list[Saved | int | None]:
+        """What is passed again, such as frozen weights, is copied only once."""
+        positions, results, copies = self._positions, self._results, self._copies
+        sources: list[Saved | int | None] = []
+        kept = self._copies = {}
+        for leaf in leaves:
+            position = positions.get(key := id(leaf))
             if position is not None and results[position]() is leaf:
                 sources.append(position)
-            elif is_donated or not isinstance(leaf, jax.Array):
-                sources.append(saved := Saved(leaf))
-                self._spare_bytes -= saved.to_host()
+            elif key in copies and copies[key].is_of(leaf):
+                sources.append(kept.setdefault(key, copies[key]))
             else:
-                self._held[id(leaf)] = saved = held.get(id(leaf)) or Saved(leaf)
-                sources.append(saved)
-        return Entry(sources, self._last)
+                sources.append(None)
+        return sources
 
-    def link(self, entry: Entry, results: list[Any], screens: Sequence[Any], rerun: Rerun) -> None:
-        """Call after a step that can be run again, so that the next needs no snapshot."""
-        if not self._on_device:
-            entry.rerun, entry.screens = rerun, screens
-            self._last = entry
-            self._results = list(map(weakref.ref, results))
-            self._positions = dict(zip(map(id, results), range(len(results)), strict=True))
-
-    def cut(self) -> None:
-        """Start again from a snapshot at the next call."""
-        self._last = None
+    def _copy(
+        self,
+        wanted: Sequence[int],
+        leaves: list[Any],
+        sources: list[Saved | int | None],
+        donated: Sequence[bool],
+    ) -> None:
+        for i in wanted:
+            saved = Saved(leaves[i], on_device=self._on_device and donated[i])
+            sources[i] = self._copies[id(leaves[i])] = saved
 
     def _snapshot_is_due(self) -> bool:
+        if self._spare_bytes < 0:
+            return True
         if jax.process_count() > 1:
-            return self._calls >= _CALLS_PER_SNAPSHOT
-        return self._spare_bytes < 0 or time.perf_counter() > self._due
+            return self._calls > _CALLS_PER_SNAPSHOT
+        return time.perf_counter() > self._due
 
-    def _release_held(self, leaves: list[Any]) -> bool:
-        """Move the last batch to the host. What is passed again, such as frozen weights, stays."""
-        passed = set(map(id, leaves))
-        for key, saved in list(self._held.items()):
-            if saved.is_lost:
-                return False
-            if key not in passed:
-                self._spare_bytes -= self._held.pop(key).to_host()
-        return True
-
-    def _snapshot(self, leaves: list[Any], donated: Sequence[bool]) -> Entry:
-        self._last = None  # frees the old snapshot before the new one is made
-        sources = [Saved(leaf) for leaf in leaves]
-        donated_leaves = [
-            saved for saved, is_donated in zip(sources, donated, strict=True) if is_donated
+    def _snapshot(
+        self, leaves: list[Any], sources: list[Saved | int | None], donated: Sequence[bool]
+    ) -> Entry:
+        """If no rewind will start here, what is safe in the call's hands needs no copy."""
+        is_late = bool(self._unread.maxlen)
+        wanted = [
+            i
+            for i, source in enumerate(sources)
+            if not isinstance(source, Saved)
+            and (self._rewinds or donated[i] or (is_late and source is None))
         ]
-        if self._on_device:
-            for saved in donated_leaves:
-                saved.copy_on_device()
-            return Entry(list(sources))
-        jax.block_until_ready(
-            [x.leaf for x in donated_leaves if isinstance(x.leaf, jax.Array) and not x.is_lost]
-        )
+        if (self._rewinds or any(donated)) and not self._on_device:
+            self._let_go_of_healthy_calls()
         start = time.perf_counter()
-        size = sum(saved.to_host() for saved in donated_leaves)
-        now = time.perf_counter()
+        self._copy(wanted, leaves, sources, donated)
+        size, now = sum(_size(leaves[i]) for i in wanted), time.perf_counter()
         self._calls, self._spare_bytes = 1, max(size, _LEAST_BATCH_BYTES)
-        self._due = now + _WORK_PER_SNAPSHOT * (now - start)
-        self._held = {
-            id(leaf): saved
-            for leaf, saved, is_donated in zip(leaves, sources, donated, strict=True)
-            if saved.leaf is leaf and not is_donated
-        }
-        return Entry(list(sources))
+        self._due = now + _WORK_PER_SNAPSHOT * max(now - start, size / _BYTES_PER_SECOND)
+        return Entry([s if isinstance(s, Saved) else None for s in sources], donated, None)
+
+    def _let_go_of_healthy_calls(self) -> None:
+        """Unread calls need the old snapshot. Read them early, so that there are never two."""
+        if all(screening.passes(entry.screens) for entry in self._unread):
+            for entry in self._unread:
+                entry.sources, entry.previous = [], None
+
+
+def _size(leaf: Any) -> int:
+    return getattr(leaf, "nbytes", 0)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, screening, sizes, state
+from nanguard._arrays import in_place, naming, screening, sizes, state
 from nanguard._arrays.predicates import is_key, raw, read_refs
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
@@ -90,7 +90,7 @@ def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs
         return probed.result
     old = state.restored(pairs, dict(inputs), new := dict(outputs))
     chosen = {path: jnp.where(failed, value, new[path]) for path, value in old.items()}
-    return naming.with_outputs(fn, probed.result, *arguments, chosen)
+    return in_place.with_outputs(fn, probed.result, arguments, chosen)
 
 
 def _holds_checks(fn: Any, arguments: Inputs) -> bool:

@@ -106,23 +106,29 @@ class Guard:
                 runner = FusedRunner(self.fn, self.options)
             if fusion.reason:
                 self._say_not_fused(fusion.reason)
+        if isinstance(runner, PlainRunner) and runner.lag < self.options.lag:
+            message = f'{self.options.name} waits for each step in spite of lag=, because "skip" '
+            self.warn_once("waiting", f"{message}can be decided on the device only inside a jit.")
         self._runners[is_eager] = runner
         return runner
 
     def _take(self, number: object, call: Call) -> Any:
         """Settle the call now; or with `lag`, an earlier one."""
         call.number = number
+        call.prepare()
         self.calls += 1
         if "started" not in self._said:
             self.start(call.checked)
-        if not self.options.lag:
+        if not (lag := call.lag):
+            self.drain()
             return self._settle(call)
         if not self._unread:
             pending.drain_later(self, weakly=True)
         self._unread.append(call)
-        if len(self._unread) > self.options.lag:
+        if len(self._unread) > lag:
             self._settle(self._unread.popleft())
-        return call.result
+        result, call.result = call.result, None
+        return result
 
     def drain(self) -> None:
         unread, self._unread = self._unread, collections.deque()
@@ -158,12 +164,18 @@ class Guard:
     def _fail(self, call: Call, failure: Failure) -> Any:
         failure = dataclasses.replace(failure, step=self._step(call, failure))
         if self.options.stops:
-            call.release_result()
+            for doomed in (call, *self._unread):
+                doomed.release_result()
         elif self.options.on_error == "skip":
             with Contained() as skipping:
-                call.result = call.skipped(failure.recover())
+                call.result = call.skipped(failure.recover)
             failure = dataclasses.replace(failure, why_not_skipped=skipping.reason)
-        self.respond(failure)
+        try:
+            self.respond(failure)
+        except (Exception, SystemExit):
+            with Contained(), undisturbed():  # if the inputs are gone, the report says so
+                call.put_back(failure.recover())
+            raise
         return call.result
 
     def _step(self, call: Call, failure: Failure) -> int | None:
@@ -175,6 +187,8 @@ class Guard:
     def _without_inf_on_purpose(self, failure: Failure, call: Call) -> Failure | None:
         """Under the global switch nobody can pass `allow_inf`, so an Inf on purpose is learnt."""
         legal: list[str] = []
+        if not any(array.nan for array in failure.arrays):
+            failure = failure.recounted()
         for array in filter(self.options.selection.is_violated_by, failure.arrays):
             if not array.nan:
                 legal += (paths := investigate.inf_on_purpose(failure, array, self.options))
@@ -192,6 +206,10 @@ class Guard:
             )
         arrays = tuple(filter(self.options.selection.is_violated_by, failure.arrays))
         if failure.arrays and not arrays and failure.boundary is None:
+            if call.skips_itself and call.lag:  # too late to take that back
+                return failure
+            if call.skips_itself:
+                call.result = call.result_with(dict(call.outputs_again(failure.recover)))
             return None
         return dataclasses.replace(failure, arrays=arrays)
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from nanguard._arrays import naming
-from nanguard._arrays.predicates import is_on_device
+from nanguard._arrays.predicates import copy_of
 from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._events import emitting
 from nanguard._frameworks import nnx
@@ -48,6 +47,4 @@ def _copy(leaf: Any) -> Any:
         leaf.set_value(jax.tree.map(_copy, leaf.get_value()))
     elif isinstance(leaf, jax.Ref):
         return jax.new_ref(jnp.copy(leaf[...]))
-    elif is_on_device(leaf) and not leaf.is_deleted():
-        return jax.device_put(leaf, may_alias=False)
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+    return copy_of(leaf)

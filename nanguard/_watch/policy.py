@@ -48,6 +48,8 @@ class Policy:
                 error = NumericalInstabilityException(report, arguments_of(failure))
                 if why_not_skipped:
                     error.add_note(f"Not skipped: {why_not_skipped.removesuffix('.')}.")
+                if error.inputs is not None and not failure.recover().inputs_are_exact:
+                    error.add_note(f"Not the exact last good state. {investigate.INEXACT}")
                 if bundle:
                     error.add_note(f"Crash bundle: {bundle}")
                 delivery.flush()

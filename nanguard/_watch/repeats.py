@@ -75,11 +75,11 @@ class Repeats:
             pending.drain_later(self)
 
     def drain(self) -> None:
-        for fault in self._faults.values():
+        for fault in list(self._faults.values()):
             if fault.unlogged:
                 fault.log()
 
 
 def _symptoms(failure: Failure) -> Hashable:
     arrays = tuple((array.path, bool(array.nan)) for array in failure.arrays)
-    return arrays, failure.bad_inputs, failure.boundary
+    return arrays, failure.flags, failure.bad_inputs, failure.boundary

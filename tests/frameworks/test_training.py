@@ -167,10 +167,20 @@ def test_a_planted_fault_is_blamed_in_the_frameworks_own_words(name):
 
 
 @pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name != "numpyro"])
-def test_skip_leaves_out_the_bad_step(name):
+@pytest.mark.parametrize("lag", [0, 2])
+def test_skip_leaves_out_the_bad_step(name, lag):
     build = FRAMEWORKS[name][0]
-    skipped = train(build, nanguard.watch(on_error="skip"), range(6), {2})
+    skipped = train(build, nanguard.watch(on_error="skip", lag=lag), range(6), {2})
     assert_same_bits(skipped, train(build, lambda f: f, [0, 1, 3, 4, 5]))
+
+
+@pytest.mark.parametrize("lag", [0, 2])
+@pytest.mark.parametrize("name", ["nnx", "nnx donated", "refs"])
+def test_live_objects_hold_the_last_good_state_when_the_exception_leaves(name, lag):
+    step, state, advance, parameters = built = FRAMEWORKS[name][0]()
+    failure(train, lambda: built, nanguard.watch(lag=lag), range(9), {5})
+    assert_same_bits(parameters(state), train(FRAMEWORKS[name][0], lambda f: f, range(5)))
+    assert nanguard.check_finite(advance(step, state, training.batch(0)["x"])) is state
 
 
 def test_skip_with_nnx_metrics_and_dropout():

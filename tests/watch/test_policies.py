@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import pty
 import subprocess
@@ -13,6 +14,7 @@ from nanguard._diagnosis import investigate
 from tests import training
 from tests.helpers import (
     BAD,
+    GOOD,
     assert_blames_culprit,
     assert_same_bits,
     failure,
@@ -121,3 +123,52 @@ def test_a_thousand_bad_steps_give_one_replay_and_a_handful_of_lines(events, mon
     assert len(events) <= 8
     assert sum(event["count"] for event in named(events, "repeated")) == 1000
     assert step.last_report.step == 1000
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Holder:
+    w: object
+
+
+def in_a_dict(state, x):
+    state["before"], state["w"] = state["w"], state["w"] + logarithm(x).sum()
+    state["count"] += 1
+
+
+def returned_too(state, x):
+    in_a_dict(state, x)
+    return dict(state)
+
+
+def in_numpy(state, x):
+    state["w"] += np.asarray(logarithm(x).sum())
+
+
+def in_an_attribute(state, x):
+    state["held"].w = state["w"] = state["w"] + logarithm(x).sum()
+    return state
+
+
+@pytest.mark.parametrize("fn", [in_a_dict, returned_too, in_numpy, in_an_attribute])
+def test_skip_undoes_what_a_plain_step_changed_in_place(fn):
+    def train(step, batches):
+        state = {"w": np.ones(2), "before": np.zeros(2), "count": 0, "held": Holder(np.ones(2))}
+        results = [step(state, x) for x in batches]
+        return state, results[-1]
+
+    skipping = nanguard.watch(fn, on_error="skip")
+    assert_same_bits(train(skipping, [GOOD, GOOD, GOOD, BAD]), train(fn, [GOOD] * 3))
+
+
+def test_a_weak_scalar_is_a_setting_unless_one_comes_back():
+    def learns(w, scale, x):
+        return w + logarithm(x).sum(), scale * 2
+
+    def is_told(w, rate, x):
+        return w + rate * logarithm(x).sum(), logarithm(x).sum()
+
+    with pytest.raises(nanguard.NanguardError, match=r"'scale': 'return\[1\]'"):
+        nanguard.watch(jax.jit(learns), on_error="skip")(jnp.ones(2), jnp.array(1.0), BAD)
+    w, loss = nanguard.watch(jax.jit(is_told), on_error="skip")(jnp.ones(2), 0.1, BAD)
+    assert w.tolist() == [1, 1] and np.isnan(loss)

@@ -19,7 +19,10 @@ from tests.helpers import (
 )
 
 
-@pytest.mark.parametrize("options", [{}, {"lag": 2}, {"history": 8}, {"on_error": "skip"}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lag": 2}, {"history": 8}, {"on_error": "skip"}, {"on_error": "skip", "lag": 1}],
+)
 @pytest.mark.parametrize("donate", [(), 0])
 def test_200_healthy_steps_are_the_bare_steps_bit_for_bit(options, donate):
     bare = jax.jit(training.step, donate_argnums=donate)
@@ -208,7 +211,6 @@ def test_allow_inf_still_catches_nan_and_ignore_covers_a_subtree():
         ({"lag": -1}, "whole number"),
         ({"keep_inputs": 1}, "'auto', True, False"),
         ({"step": 3}, "a function"),
-        ({"on_error": "skip", "lag": 1}, "cannot work with lag"),
         ({"on_error": "skip", "keep_inputs": False}, "needs keep_inputs"),
         ({"state": {"x": "return"}}, "skip"),
     ],

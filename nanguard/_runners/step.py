@@ -1,0 +1,135 @@
+"""What goes into the guarded program: the user's step, the screen, and perhaps a skip."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.tree_util import PyTreeDef
+
+from nanguard._arrays import naming, screening
+from nanguard._errors import UsageError
+from nanguard._options import Options
+from nanguard._program import boundaries, build, ir, probes
+from nanguard._program.trace import Trace, holds
+from nanguard._runners import skipping
+from nanguard._runners.signature import Flat
+
+
+class Step:
+    """The guarded program while it is being traced. Call `run`, and then `screen_and_skip`.
+
+    Attributes:
+        outputs: The results' leaves, and then what each Ref holds.
+        extras: What the program returns for the host's use, by name.
+        boundaries: The names of its checks and `at=` boundaries, in program order.
+        held_back: If it skips by itself, its `Skip.held_back`.
+    """
+
+    def __init__(self, trace: Trace, given: Flat, options: Options) -> None:
+        self.trace, self._given, self._options = trace, given, options
+        self._inputs = trace.input_values(given.leaves)
+        self.outputs: list[Any] = []
+        self.extras: dict[str, Any] = {}
+        self.boundaries: list[str] = []
+        self.held_back: Mapping[int, int] | None = None
+        self._donates = any(given.donated)
+        # Otherwise the host still has the old state when it reads the screen.
+        self._skips = options.on_error == "skip" and (self._donates or options.lag > 0)
+        self._program: ir.Program | None = None
+        self._tail_values: dict[ir.Var, Any] = {}
+        if trace.ref_positions and options.keep_inputs is not False:
+            self.extras["refs_before"] = [self._inputs[i] for i in trace.ref_positions]
+
+    def inputs(self) -> naming.NamedLeaves:
+        return list(zip(self.trace.input_paths, self._inputs, strict=True))
+
+    def visible_outputs(self) -> naming.NamedLeaves:
+        return self.trace.visible(self.outputs)
+
+    def run(self, call: Callable[[], Any], result_tree: PyTreeDef) -> None:
+        jaxpr = self.trace.jaxpr
+        has_boundaries = self._options.at or (jaxpr.effects and holds(jaxpr, ir.is_fatal_check))
+        if has_boundaries or (self._skips and self._donates):
+            result = result_tree.unflatten(self._run_opened())
+        else:
+            result = call()
+        if not self.trace.result_paths:
+            paths = [path for path, _ in naming.named_leaves("return", result)]
+            self.trace = dataclasses.replace(self.trace, result_paths=paths)
+        refs = self.trace.refs(self._given.leaves)
+        self.outputs = jax.tree.leaves(result) + [ref[...] for ref in refs]
+
+    def _run_opened(self) -> list[Any]:
+        """Operation by operation, to get at values inside."""
+        paths, selection = self.trace.input_paths, self._options.selection
+        program = self._program = build.for_execution(self.trace.jaxpr)
+        found = boundaries.find(program, self._options.at, paths, selection)
+        count = len(program.outputs)
+        inside = skipping.tail_of(program, range(count))[0].inputs if self._skips else []
+        wider = dataclasses.replace(program, outputs=[*program.outputs, *inside])
+        values, first, _ = probes.run(wider, found, self._given.leaves, paths, selection)
+        if found:
+            self.extras["boundary"], self.boundaries = first, [x.name for x in found]
+        self._tail_values = dict(zip(inside, values[count:], strict=True))
+        return values[:count]
+
+    def screen_and_skip(self) -> jax.Array:
+        if (skip := self._find_skip()) is None:
+            return self._screen(unstored=[])
+        tail, in_tail = ir.Program([], [], []), list[int]()
+        if self._program is not None and self._donates:
+            results = [i for i in skip.held_back if i < len(self._program.outputs)]
+            tail, in_tail = skipping.tail_of(self._program, results)
+        failed = screening.is_tripped(screen := self._screen(unstored=in_tail))
+        chosen = {}
+        if in_tail:
+            operands = [self._tail_values[var] for var in tail.inputs]
+            new = skipping.run_unless(failed, tail, operands, [skip.old[i] for i in in_tail])
+            chosen = dict(zip(in_tail, new, strict=True))
+        for i, old in skip.old.items():
+            self.outputs[i] = (
+                chosen[i] if i in chosen else skipping.choose(failed, old, self.outputs[i])
+            )
+        for i, ref in enumerate(self.trace.refs(self._given.leaves), len(self.trace.result_paths)):
+            ref[...] = self.outputs[i]
+        self.held_back = skip.held_back
+        if not self._options.lag:
+            self.extras["donated"] = self._other_donated_inputs(skip)
+        return screen
+
+    def _find_skip(self) -> skipping.Skip | None:
+        if not self._skips:
+            return None
+        try:
+            return skipping.find(self.trace, self._inputs, self.outputs, self._options.state)
+        except UsageError:  # under the switch, a function with no state raises when it fails
+            return None
+
+    def _screen(self, unstored: list[int]) -> jax.Array:
+        selection, outputs = self._options.selection, dict(enumerate(self.outputs))
+        stored = outputs.keys() - set(unstored)
+        if unstored:
+            outputs |= lax.optimization_barrier({i: outputs[i] for i in sorted(stored)})
+        named = self.trace.visible(list(outputs.values()))
+        may_rewind = self._options.lag or self._donates  # then the checksum must cover all
+        screen = selection.screen(
+            named if may_rewind else selection.select(named), barrier=not unstored
+        )
+        if self.boundaries:
+            screen |= jnp.where(self.extras["boundary"] == probes.NONE_FAILED, 0, screening.TRIPPED)
+        return screen
+
+    def _other_donated_inputs(self, skip: skipping.Skip) -> dict[int, Any]:
+        """Those that a skip does not hand back, such as a PRNG key. Diagnosis needs them too."""
+        back = {
+            j for i, j in skip.held_back.items() if self.outputs[i].dtype == self._inputs[j].dtype
+        }
+        # JAX takes a donated array only if a result has its size. Returning others would lose them.
+        sizes = {x.size for i, x in enumerate(self.outputs) if skip.held_back.get(i) not in back}
+        donated = (j for j, is_donated in enumerate(self._given.donated) if is_donated)
+        return {
+            j: self._inputs[j] for j in donated if j not in back and self._inputs[j].size in sizes
+        }
