@@ -1,6 +1,7 @@
 """The one value that stands for a failure, however it was found, and the way back to its call."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,6 +50,7 @@ class Failure:
         flags: The screen's bits, which tell faults apart even then.
         recover: Gives the call's `Replay`, or raises `CannotReplay`. It may have to run earlier
             steps again, so it is lazy, and does that only once.
+        thread: The one that made the call, if it was at top level. Each is a run of its own.
         boundary: The text of the check or `at=` boundary that failed; None if only results did.
         lane: Which lane of a `vmap` failed, in words.
         assertion: For a failed `check`, its values as text.
@@ -63,6 +65,7 @@ class Failure:
     recount: Callable[[], tuple[ArraySummary, ...]] | None = None
     flags: int = 0
     step: int | None = None
+    thread: threading.Thread | None = None
     boundary: str | None = None
     lane: str = ""
     assertion: str | None = None

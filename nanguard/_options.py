@@ -37,11 +37,11 @@ def _choice(*choices: object) -> Any:
     )
 
 
-def _count(default: int) -> Any:
+def _count(default: int, **more: Any) -> Any:
     def accepts(value: Any) -> bool:
         return isinstance(value, numbers.Integral) and type(value) is not bool and int(value) >= 0
 
-    return _option(default, accepts, "a whole number, 0 or more", tidy=int)
+    return _option(default, accepts, "a whole number, 0 or more", tidy=int, **more)
 
 
 def _strings(default: tuple[()] | bool, **more: Any) -> Any:
@@ -80,7 +80,7 @@ class Keywords:
     via: Literal["callback", "checkify"] = _choice("callback", "checkify")
     ignore: Sequence[str] = _strings((), variable=_settings.IGNORE)
     allow_inf: bool | Sequence[str] = _strings(False, variable=_settings.ALLOW_INF)
-    lag: int = _count(0)
+    lag: int = _count(0, variable=_settings.LAG)
     keep_inputs: Literal["auto"] | bool = _choice("auto", True, False)
     step: Callable[..., Any] | None = _option(
         None, callable, "a function of the step's arguments that returns its number"

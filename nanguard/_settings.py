@@ -35,7 +35,9 @@ class Setting(Generic[_T]):
 
     @property
     def default_text(self) -> str:
-        return "off" if self.default is False else str(self.default or "none")
+        if self.default is False:
+            return "off"
+        return "none" if self.default in (None, ()) else str(self.default)
 
     def read(self) -> _T:
         """The current value. Unset and empty both mean the default."""
@@ -77,7 +79,7 @@ def _boolean_or_globs(text: str) -> bool | tuple[str, ...]:
 
 def _count(text: str) -> int:
     if not _unquoted(text).isdecimal():
-        raise ValueError("a whole number, such as 4096")
+        raise ValueError("a whole number, 0 or more")
     return int(_unquoted(text))
 
 
@@ -109,6 +111,9 @@ ON_ERROR = Setting(
     _policy,
     "raise",
     "The default for `on_error`: raise, warn, skip or debug.",
+)
+LAG = Setting(
+    "NANGUARD_LAG", "number", _count, 0, "The default for `lag`: how many calls late to look."
 )
 IGNORE: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_IGNORE", "globs", _globs, (), "The default for `ignore`: leaves that are not checked."

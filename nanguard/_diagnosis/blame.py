@@ -30,6 +30,7 @@ class Finding:
     trail: tuple[TrailStep, ...] = ()
     hint: str | None = None
     birth: Birth | None = None
+    was_interrupted: bool = False
     inf_was_given: bool = False  # it was written, or came in; no arithmetic made it
 
 
@@ -56,7 +57,7 @@ def explain(find: Callable[[], Finding]) -> Finding:
         except CannotReplay as error:
             return Finding(reason=str(error))
         except KeyboardInterrupt:
-            return Finding(reason="diagnosis was interrupted")
+            return Finding(reason="diagnosis was interrupted", was_interrupted=True)
     return Finding(reason=f"nanguard's replay failed with {search.reason}")
 
 
@@ -103,7 +104,7 @@ def blame(replay: Replay, targets: Targets, selection: Selection, budget: Budget
         raise CannotReplay(f"{error}{origin.describe_focus(search.focus)}") from None
     except KeyboardInterrupt:
         narrowed = origin.describe_focus(search.focus)
-        raise CannotReplay(f"diagnosis was interrupted{narrowed}") from None
+        return Finding(reason=f"diagnosis was interrupted{narrowed}", was_interrupted=True)
     if birth:
         return dataclasses.replace(_finding(trace, search, birth), verdict="compiled_only")
     if op_by_op_fails:

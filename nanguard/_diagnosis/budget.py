@@ -44,7 +44,7 @@ class Budget:
         """Say on stderr what the wait is for, once it grows long."""
         message = (
             f"nanguard: NaN or Inf in {function}; looking for its origin for up to "
-            f"{self._seconds:g} s. Ctrl-C gives the report so far.\n"
+            f"{self._seconds:g} s. Ctrl-C stops the run, with the report so far.\n"
         )
         timer = threading.Timer(_NOTICE_AFTER, lambda: sys.stderr.write(message))
         timer.daemon = True

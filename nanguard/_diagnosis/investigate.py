@@ -50,10 +50,10 @@ def undiagnosed(failure: Failure, reason: str | None) -> Report:
     )
 
 
-def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any]]:
-    """The report, and the operands of the operation that it blames."""
+def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any], bool]:
+    """The report, the operands of the operation that it blames, and whether Ctrl-C cut it short."""
     if failure.assertion is not None:
-        return undiagnosed(failure, None), []
+        return undiagnosed(failure, None), [], False
     investigation = _Investigation(failure, options)
     with Budget(options.diagnose_timeout).announced(failure.function):
         finding = explain(investigation.find)
@@ -70,13 +70,15 @@ def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any]]
         with Contained(), undisturbed():
             shown = exhibits.collect(finding.origin, finding.birth.result)
             report = dataclasses.replace(report, _exhibits=shown)
-    return report, finding.birth.operands if finding.birth else []
+    return report, finding.birth.operands if finding.birth else [], finding.was_interrupted
 
 
 def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
     """If no arithmetic made the array's Inf: its path, and that of the argument it came from."""
     investigation = _Investigation(dataclasses.replace(failure, arrays=(array,)), options)
     finding = explain(lambda: investigation.of_outputs(failure.recover()))
+    if finding.was_interrupted:
+        raise KeyboardInterrupt
     source = [finding.origin.input] if finding.origin and finding.origin.input else []
     return [array.path, *source] if finding.inf_was_given else []
 
@@ -108,8 +110,12 @@ class _Investigation:
             raise CannotReplay("the bad outputs were gone when the screen was read")
         finding = self.of_outputs(replay)
         # After a late skip the run's own state is on the device too, and a third may not fit.
-        if not (self.options.on_error == "skip" and self.options.lag):
+        if self.options.on_error == "skip" and self.options.lag:
+            return finding
+        try:
             self.tried = what_ifs.run(replay, self.options.selection, finding, self.budget)
+        except KeyboardInterrupt:
+            return dataclasses.replace(finding, was_interrupted=True)
         return finding
 
     def of_outputs(self, replay: Replay) -> Finding:

@@ -1,6 +1,5 @@
 """Tries the obvious fixes on the failing call. Only those that really ran are reported."""
 
-import contextlib
 from typing import Any
 
 import jax
@@ -29,11 +28,10 @@ def run(replay: Replay, selection: Selection, finding: Finding, budget: Budget) 
     if finding.birth is None or finding.inf_was_given or jax.process_count() > 1:
         return []
     tried = []
-    with contextlib.suppress(KeyboardInterrupt):
-        for attempt in (_without_rows, _in_float32):
-            with Contained():  # one that cannot run has nothing to report
-                budget.check()
-                tried.append(attempt(replay, selection, finding.birth))
+    for attempt in (_without_rows, _in_float32):
+        with Contained():  # one that cannot run has nothing to report
+            budget.check()
+            tried.append(attempt(replay, selection, finding.birth))
     return [what_if for what_if in tried if what_if is not None]
 
 

@@ -4,9 +4,10 @@ import collections
 import contextvars
 import dataclasses
 import os
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any
 
 import jax
 
@@ -33,27 +34,30 @@ class Unraised:
         return f"{_MARKER} {type(self.error).__name__} #{id(self):x}"
 
 
-class Owner(Protocol):
-    """Holds work for later, such as screens to read. `drain` does it, and may raise."""
-
-    def drain(self) -> None: ...
+class _ThisThread(threading.local):
+    has_lagged = False
 
 
 unraised: collections.deque[Unraised] = collections.deque(maxlen=16)
 callbacks_exist = False
 diagnosing = contextvars.ContextVar("diagnosing", default=False)  # `diagnose` takes none of these
-_owners: dict[int, Callable[[], Owner | None]] = {}  # by `id`, the oldest first
+# Work for later, by its owner's `id` and the thread that it is of, if any. The oldest comes first.
+_owners: dict[tuple[int, tuple[threading.Thread, ...]], Callable[[], Any]] = {}
+_this_thread = _ThisThread()
 
 if hasattr(os, "register_at_fork"):  # the parent reports its own failures
     os.register_at_fork(after_in_child=unraised.clear)
     os.register_at_fork(after_in_child=_owners.clear)
 
 
-def drain_later(owner: Owner, *, weakly: bool = False) -> None:
-    """Have `sync`, or the end of the process, call `owner.drain()`."""
+def drain_later(method: Any, *thread: threading.Thread, weakly: bool = False) -> None:
+    """Have `sync`, or the end of the process, call `method(*thread)`, which may raise."""
     at_exit(_finish)
-    key = id(owner)
-    _owners[key] = weakref.ref(owner, lambda _: _owners.pop(key, None)) if weakly else lambda: owner
+    key = id(method.__self__), thread
+    _this_thread.has_lagged |= threading.current_thread() in thread
+    _owners[key] = (
+        weakref.WeakMethod(method, lambda _: _owners.pop(key, None)) if weakly else lambda: method
+    )
 
 
 def expect_callbacks() -> None:
@@ -75,12 +79,19 @@ def sync() -> None:
         wait_for_programs()
         if unraised:
             raise unraised[0].error
-        while _owners:
-            if owner := _owners.pop(next(iter(_owners)))():
-                owner.drain()
+        while keys := _keys_for_this_thread():
+            if method := _owners.pop(keys[0], lambda: None)():
+                method(*keys[0][1])
     finally:
         unraised.clear()  # the rest are in the log
         delivery.flush()
+
+
+def _keys_for_this_thread() -> list[tuple[int, tuple[threading.Thread, ...]]]:
+    """A worker that trains takes only its own failures. Any other thread takes everyone's."""
+    thread = threading.current_thread()
+    takes_all = thread is threading.main_thread() or not _this_thread.has_lagged
+    return [key for key in list(_owners) if takes_all or key[1] in ((), (thread,))]
 
 
 def raise_unnoticed() -> None:

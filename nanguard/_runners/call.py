@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -23,15 +24,18 @@ class Call(abc.ABC):
 
     Attributes:
         skips_itself: Whether the program has put the old state in place of a bad one.
+        is_settled: Whether the guard has read it, and decided what it returns.
+        is_released: Whether it is going to raise, and so has let go of its result.
         lag: How many calls late its screens may be read.
         result: What the function returned.
         screens: One for each group of devices.
         checked: The leaves that they cover.
         sizes: With `history=`, the `sizes.measure` of those leaves.
-        number: The step, or a scalar that holds it. The guard sets it.
+        number: The step, or a scalar that holds it. The guard sets it, and `thread`.
     """
 
-    skips_itself = False
+    skips_itself = is_settled = is_released = False
+    thread: threading.Thread
     lag: int
     options: Options
     result: Any
@@ -47,6 +51,9 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def prepare(self) -> None:
         """Runs while the device does. The caller may then edit what it passed and got."""
+
+    @abc.abstractmethod
+    def has_donated(self) -> bool: ...
 
     @abc.abstractmethod
     def failure(self) -> Failure | None:
@@ -77,7 +84,7 @@ class Call(abc.ABC):
 
     def release_result(self) -> None:
         """Free the bad outputs, to make room for the replay."""
-        self.result = None
+        self.result, self.is_released = None, True
 
     def skipped(self, recover: Callable[[], Replay]) -> Any:
         """The result, with the incoming state in place of the new one. Raises if it cannot be."""

@@ -83,6 +83,9 @@ class FusedCall(Call):
     def passes_screen(self) -> bool:
         return self.runner.reader.passes(self.screen)
 
+    def has_donated(self) -> bool:
+        return any(self.flat().donated)
+
     def flat(self) -> Flat:
         if self._flat is None:
             assert self.arguments is not None
@@ -148,7 +151,8 @@ class FusedCall(Call):
             in_place.set_variables(self.runner.fn, self.outer, inputs)
 
     def release_result(self) -> None:
-        self.result, self._results = None, []
+        super().release_result()
+        self._results = []
 
     def _refs(self) -> list[Any]:
         return self.plan.trace.refs(self.flat().leaves)

@@ -168,6 +168,9 @@ class PlainCall(Call):
             is_linked = self.runner.is_pmapped
             self.runner.tape.link(self.entry, results, self.screens, rerun if is_linked else None)
 
+    def has_donated(self) -> bool:
+        return any(map(is_deleted, self.leaves))
+
     def failure(self) -> Failure | None:
         if check := self.failed_check:
             return self._failure(
@@ -194,7 +197,8 @@ class PlainCall(Call):
         in_place.set_variables(self.fn, self.arguments, dict(replay.inputs))
 
     def release_result(self) -> None:
-        self.result, self._outputs = None, []
+        super().release_result()
+        self._outputs = []
 
     def _replay(self) -> Replay:
         leaves = self.entry.leaves(self.leaves) if self.entry else self.leaves

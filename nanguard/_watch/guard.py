@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,13 +21,17 @@ from nanguard._options import Options
 from nanguard._runners import fusing, traced
 from nanguard._runners.call import Call, LeafTypes, Runner
 from nanguard._runners.fused import CannotFuse, FusedRunner
+from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.plain import PlainRunner
 from nanguard._trouble import Contained
-from nanguard._watch import guilty_line, history
+from nanguard._watch import guilty_line, history, interrupts
+from nanguard._watch.backlog import Backlog, catch_up
 from nanguard._watch.policy import Policy, arguments_of
+from nanguard._watch.waiting import Waiting
 
 _HEALTH_INTERVAL = 10.0  # seconds
 _LATER = object()  # in place of a step that `step=` has not been asked for yet
+_COUNT = object()  # in place of the number of calls, which threads share
 
 started: set[str] = set()  # the names of the functions that have been guarded
 
@@ -40,7 +45,7 @@ class Guard:
     """
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        self._unread: collections.deque[Call] = collections.deque()  # with `lag`
+        self._backlog = Backlog()
         self.fn, self.options, self.policy = fn, options, Policy()
         self.calls = self._failures = 0
         self._recorder = history.Recorder(options.history) if options.history else None
@@ -48,12 +53,17 @@ class Guard:
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
         self._health_due = 0.0
+        self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not jits.is_top_level():
             return traced.call(self.fn, self.options, self, (args, kwargs))
         if pending.unraised and not pending.diagnosing.get():
             pending.raise_unnoticed()
+        if interrupts.postponed:
+            interrupts.raise_now()
+        if self.policy.interrupted_at:
+            self.policy.raise_interrupt()
         try:
             if not self._interprets:
                 return self._run(args, kwargs, jax.config.jax_disable_jit)  # type: ignore[attr-defined]
@@ -61,7 +71,6 @@ class Guard:
                 return self._run(args, kwargs, True)
         except NumericalInstabilityException as error:
             self.policy.last_report = error.report
-            self._unread.clear()  # those calls started from the bad state
             if self._interprets:
                 guilty_line.point_at(error, self.fn)
                 raise error from None
@@ -70,6 +79,9 @@ class Guard:
             if (own := pending.unwrapped(error)) is error:
                 raise
             raise own from None
+        finally:
+            if interrupts.postponed:
+                interrupts.send_soon()
 
     def clear_cache(self) -> None:
         if isinstance(runner := self._runners.pop(False, None), FusedRunner):
@@ -81,7 +93,7 @@ class Guard:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
         runner = self._runners.get(is_eager) or self._new_runner(is_eager)
         options = self.options
-        number: object = self.calls
+        number = _COUNT
         if options.step is not None:
             # `step=` runs only after a failure, if by then it would still give the same answer.
             can_wait = runner.inputs_outlive_call and not (options.lag or options.history)
@@ -114,39 +126,63 @@ class Guard:
 
     def _take(self, number: object, call: Call) -> Any:
         """Settle the call now; or with `lag`, an earlier one."""
-        call.number = number
-        call.prepare()
-        self.calls += 1
-        if "started" not in self._said:
-            self.start(call.checked)
-        if not (lag := call.lag):
-            self.drain()
-            return self._settle(call)
-        if not self._unread:
-            pending.drain_later(self, weakly=True)
-        self._unread.append(call)
-        if len(self._unread) > lag:
-            self._settle(self._unread.popleft())
+        try:
+            call.number, call.thread = number, threading.current_thread()
+            if number is _COUNT:
+                call.number = self.calls
+            self.calls += 1
+            call.prepare()
+            if "started" not in self._said:
+                self.start(call.checked)
+            if call.lag or self._backlog:
+                catch_up(self._queue(call), call.lag, self._settle)
+            else:
+                self._settle(call)
+        except KeyboardInterrupt:
+            if not self._can_return_despite_interrupt(call):
+                raise
         result, call.result = call.result, None
         return result
 
-    def drain(self) -> None:
-        unread, self._unread = self._unread, collections.deque()
-        for call in unread:
-            self._settle(call)
+    def _queue(self, call: Call) -> collections.deque[Call]:
+        unread = self._backlog.of(call.thread)
+        unread.append(call)
+        if len(unread) == 1:
+            pending.drain_later(self.drain, call.thread, weakly=True)
+        return unread
+
+    def _can_return_despite_interrupt(self, call: Call) -> bool:
+        if self.options.on_error == "skip" and not (
+            call.skips_itself or call.is_settled or call.lag
+        ):
+            self._settle(call)  # or the state might be a bad one
+        if call.is_released or not (call.has_donated() and interrupts.postpone()):
+            return False
+        if not (call.is_settled or call.lag):
+            call.lag = 1
+            call.prepare()
+        if not (call.is_settled or call in self._backlog.of(call.thread)):
+            self._queue(call)
+        return True
+
+    def drain(self, thread: threading.Thread) -> None:
+        catch_up(self._backlog.of(thread), 0, self._settle)
 
     def __del__(self) -> None:
         """A dropped function frees its arrays; but a failure that is still unread must be told."""
-        if self._unread:
-            with Contained():
-                if all(call.passes_screen() for call in self._unread):
-                    return
-            pending.drain_later(self)
+        for thread in self._backlog:
+            if not self._backlog.is_healthy(thread):
+                pending.drain_later(self.drain, thread)
 
     # Settling
 
-    def _settle(self, call: Call) -> Any:
+    def _settle(self, call: Call) -> None:
+        if call.is_settled:
+            return
+        start = time.perf_counter()
         passes = call.passes_screen()
+        if self._waiting and (share := self._waiting.add(start)):
+            self._say_what_waiting_costs(share, call)
         if self._recorder is not None:
             self.record(self.options.as_step(call.number), call.checked, call.sizes)
         if not passes:
@@ -155,28 +191,30 @@ class Guard:
                 if failure and self.options.from_switch:
                     failure = self._without_inf_on_purpose(failure, call)
                 if failure:
-                    return self._fail(call, failure)
-        self.note_healthy()
-        if time.monotonic() > self._health_due:
+                    self._fail(call, failure)
+                    return
+        call.is_settled = True
+        self.note_healthy(call.thread)
+        if start > self._health_due:
             self._report_health(call)
-        return call.result
 
-    def _fail(self, call: Call, failure: Failure) -> Any:
-        failure = dataclasses.replace(failure, step=self._step(call, failure))
+    def _fail(self, call: Call, failure: Failure) -> None:
+        failure = dataclasses.replace(failure, step=self._step(call, failure), thread=call.thread)
         if self.options.stops:
-            for doomed in (call, *self._unread):
+            for doomed in (call, *self._backlog.get(call.thread, ())):
                 doomed.release_result()
         elif self.options.on_error == "skip":
             with Contained() as skipping:
                 call.result = call.skipped(failure.recover)
             failure = dataclasses.replace(failure, why_not_skipped=skipping.reason)
+        call.is_settled = True
         try:
             self.respond(failure)
-        except (Exception, SystemExit):
-            with Contained(), undisturbed():  # if the inputs are gone, the report says so
-                call.put_back(failure.recover())
+        except BaseException as error:
+            if self.options.stops or not isinstance(error, KeyboardInterrupt):
+                with Contained(), undisturbed():  # if the inputs are gone, the report says so
+                    call.put_back(failure.recover())
             raise
-        return call.result
 
     def _step(self, call: Call, failure: Failure) -> int | None:
         if call.number is not _LATER:
@@ -225,8 +263,10 @@ class Guard:
             message = f"Guarding {name}: {len(checked)} float leaves."
             self.options.emit("nanguard.started", message, level=level, leaves=len(checked))
 
-    def note_healthy(self) -> None:
-        self.policy.last_report, self.policy.skips_in_a_row = None, 0
+    def note_healthy(self, thread: threading.Thread | None = None) -> None:
+        self.policy.last_report = None
+        if self.policy.skips_in_a_row:
+            self.policy.skips_in_a_row.pop(thread, None)
 
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
         with Contained("lost a step of history="):
@@ -247,8 +287,16 @@ class Guard:
         message = f"{self.options.name} is screened after each call, which is slower. "
         self.warn_once("not_fused", f"{message}The screen could not be compiled into it: {reason}")
 
+    def _say_what_waiting_costs(self, share: float, call: Call) -> None:
+        self._waiting = None
+        if self.options.on_error != "skip" or isinstance(call, FusedCall):  # else it has to wait
+            option = "NANGUARD_LAG=1" if self.options.from_switch else "lag=1"
+            message = f"Waiting for each step of {self.options.name} may be costing {share:.0%} of "
+            message += f"this run's time. With {option} the host works on while the device does."
+            self.warn_once("waiting", message)
+
     def _report_health(self, call: Call) -> None:
-        self._health_due = time.monotonic() + _HEALTH_INTERVAL
+        self._health_due = time.perf_counter() + _HEALTH_INTERVAL
         self.options.emit(
             "nanguard.health",
             f"{self.options.name}: {self.calls} calls, {self._failures} bad.",

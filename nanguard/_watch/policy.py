@@ -2,6 +2,8 @@
 
 import pdb
 import sys
+import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,29 +19,34 @@ from nanguard._trouble import Contained
 from nanguard._watch.repeats import Repeats
 from nanguard.report import Report
 
+_RETRY = 2.0  # seconds. A call that comes later is a new run, such as the next cell of a notebook
+
 
 class Policy:
     """The one place that reports and raises. It remembers one function's earlier failures."""
 
     def __init__(self) -> None:
         self.repeats = Repeats()
-        self.skips_in_a_row = 0
+        self.skips_in_a_row: dict[threading.Thread | None, int] = {}
+        self.interrupted_at = 0.0
         self.last_report: Report | None = None
 
     def respond(self, failure: Failure, options: Options) -> None:
         """Report a failure. Return only if the run goes on."""
         why_not_skipped = failure.why_not_skipped
-        if options.on_error == "skip" and self.skips_in_a_row >= options.max_skips:
+        skipped = self.skips_in_a_row.pop(failure.thread, 0)
+        if options.on_error == "skip" and skipped >= options.max_skips:
             why_not_skipped = f"max_skips={options.max_skips} steps in a row already were"
         stops = options.stops or why_not_skipped is not None
         skips = options.on_error == "skip" and not stops
-        self.skips_in_a_row = self.skips_in_a_row + 1 if skips else 0
+        if skips:
+            self.skips_in_a_row[failure.thread] = skipped + 1
         if not stops and (fault := self.repeats.known(failure, options)):
             report = self.last_report = investigate.undiagnosed(failure, fault.reason)
             self.repeats.count(fault, report.step, skips)
         else:
             self.repeats.drain()
-            report, operands = investigate.diagnose(failure, options)
+            report, operands, was_interrupted = investigate.diagnose(failure, options)
             self.last_report = report
             bundle = writer.save(failure, options, report, operands)
             event = "nanguard.skipped" if skips else "nanguard.failure"
@@ -55,7 +62,10 @@ class Policy:
                 delivery.flush()
                 if options.on_error == "debug" and all(map(is_terminal, (sys.stdin, sys.stdout))):
                     _debug(report, operands, error.inputs)
+                self.interrupted_at = time.monotonic() if was_interrupted else 0.0
                 raise error
+            if was_interrupted:
+                raise KeyboardInterrupt
             self.repeats.add(failure, report, options)
         if callable(options.on_error):
             try:
@@ -63,6 +73,12 @@ class Policy:
             except BaseException:
                 delivery.flush()
                 raise
+
+    def raise_interrupt(self) -> None:
+        """Ctrl-C gave a report and an exception. It must stop a loop that catches those too."""
+        is_recent, self.interrupted_at = time.monotonic() - self.interrupted_at < _RETRY, 0.0
+        if is_recent:
+            raise KeyboardInterrupt
 
 
 def arguments_of(failure: Failure) -> Inputs | None:

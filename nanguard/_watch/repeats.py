@@ -72,7 +72,7 @@ class Repeats:
         if is_milestone or time.monotonic() - fault.logged_at > _LONGEST_SILENCE:
             fault.log()
         else:
-            pending.drain_later(self)
+            pending.drain_later(self.drain)
 
     def drain(self) -> None:
         for fault in list(self._faults.values()):

@@ -1,0 +1,40 @@
+"""With `lag`: the calls whose screens have not been read."""
+
+import collections
+import threading
+from collections.abc import Callable
+
+from nanguard._runners.call import Call
+from nanguard._trouble import Contained
+
+
+class Backlog(dict[threading.Thread, collections.deque[Call]]):
+    """Each thread's unread calls, oldest first, so that a failure goes to the run that it is of."""
+
+    def of(self, thread: threading.Thread) -> collections.deque[Call]:
+        if thread not in self:
+            for ended in [x for x in list(self) if not x.is_alive() and self.is_healthy(x)]:
+                self.pop(ended, None)
+        return self.setdefault(thread, collections.deque())
+
+    def is_healthy(self, thread: threading.Thread) -> bool:
+        with Contained():
+            return all(call.passes_screen() for call in list(self.get(thread, ())))
+        return False
+
+
+def catch_up(unread: collections.deque[Call], lag: int, settle: Callable[[Call], object]) -> None:
+    """Settle all but the latest `lag` calls."""
+    while len(unread) > lag:
+        try:
+            call = unread.popleft()
+        except IndexError:  # `sync` has taken it, on another thread
+            return
+        try:
+            settle(call)
+        except KeyboardInterrupt:
+            unread.extendleft([] if call.is_settled else [call])
+            raise
+        except BaseException:
+            unread.clear()  # the run has stopped, and they come after the failure
+            raise
