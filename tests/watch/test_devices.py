@@ -91,6 +91,7 @@ WORKER = """
 import json, sys, jax, jax.numpy as jnp, numpy as np, nanguard
 
 address, process, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+options = json.loads(sys.argv[4])
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 jax.distributed.initialize(
     address, 2, process, cluster_detection_method="deactivate", coordinator_bind_address=address
@@ -103,7 +104,7 @@ def place(values, *spec):
 def update(w, x):
     return w - 0.1 * jax.grad(lambda w: jnp.mean((jnp.log(x) @ w) ** 2))(w)
 
-step = nanguard.watch(jax.jit(update, donate_argnums=0), bundle_dir=folder)
+step = nanguard.watch(jax.jit(update, donate_argnums=0), bundle_dir=folder, **options)
 w = place(np.ones(3, np.float32))
 for number in range(9):
     x = np.full((2, 3), -1 if (number, process) == (5, 1) else 2, np.float32)
@@ -115,13 +116,18 @@ for number in range(9):
 """
 
 
-def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{}, {"lag": 2}, {"on_error": "skip", "lag": 1, "max_skips": 0}]
+)
+def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path, options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, script(tmp_path, WORKER), address]
     workers = [
-        subprocess.Popen([*command, process, tmp_path / "bundles"], stdout=subprocess.PIPE)
+        subprocess.Popen(
+            [*command, process, tmp_path / "bundles", json.dumps(options)], stdout=subprocess.PIPE
+        )
         for process in "01"
     ]
     try:
