@@ -21,7 +21,7 @@ BIN := .venvs/$(JAX)/bin
 # downloads it.
 INTERPRETER = $(or $(shell pyenv prefix $(PYTHON_$(JAX)) 2>/dev/null),$(PYTHON_$(JAX)))
 
-.PHONY: demo check test lint programs bench pins clean
+.PHONY: demo check test lint programs bench device pins clean
 .PRECIOUS: .venvs/$(JAX)/.has-%
 
 demo: .venvs/$(JAX)/.has-demo
@@ -48,6 +48,18 @@ programs:
 
 bench: .venvs/$(JAX)/.has-bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+
+# An accelerator's jax is the machine's own, so this uses $(PYTHON) if that has what is needed.
+PYTHON ?= python3
+HAS_JAX = $(shell $(PYTHON) -c 'import flax, jax, optax, structlog' 2>/dev/null && echo yes)
+
+device:
+	$(if $(HAS_JAX),,$(MAKE) .venvs/$(JAX)/.has-demo)
+	python=$(if $(HAS_JAX),$(PYTHON),$(BIN)/python); \
+	$$python -m unittest -v tests/frameworks/test_on_device.py && \
+	$$python -m benchmarks --parts overhead --seconds 40 --no-plot --out benchmarks/results/device \
+		--workloads tiny 'state-heavy, donated' 'sleeping loader, donated' \
+		--contenders watch lag=1 'skip, lag=1' optax.apply_if_finite
 
 # Moves every pin to its latest release, as far as the `jax` group in pyproject.toml allows.
 pins: | $(UV)

@@ -202,3 +202,10 @@ def test_a_plain_step_waits_and_says_so(events):
     state, _ = nanguard.watch(add, on_error="skip", lag=2)(zeros(), BAD)
     assert_same_bits(state, zeros())
     assert [event["kind"] for event in named(events, "warning")] == ["waiting"]
+
+
+def test_the_choice_that_accelerators_use(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+    bare = jax.jit(lambda state, x: add(state, x), donate_argnums=0)
+    step = nanguard.watch(bare, on_error="skip")
+    assert_same_bits(step(step(zeros(), GOOD)[0], BAD)[0], bare(zeros(), GOOD)[0])
