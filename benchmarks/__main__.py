@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--seconds", type=float, default=900, help="the most for one workload")
+    parser.add_argument("--plot", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     options = parser.parse_args()
 
@@ -30,7 +31,7 @@ def main() -> None:
         results["overhead"] = [
             row
             for name in options.workloads
-            for row in overhead.measure_apart(name, options.contenders, options.rounds)
+            for row in overhead.measure_apart(name, options.contenders, options.seconds)
         ]
     if "diagnosis" in options.parts:
         results["diagnosis"] = {
@@ -44,7 +45,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (options.out / "tables.md").write_text(text := tables.markdown(results))
-    if results["overhead"]:
+    if results["overhead"] and options.plot:
         tables.plot(results["overhead"], options.out / "overhead.png")
     print(f"\n{text}")
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -59,6 +58,8 @@ def _checkify(workload: Workload) -> Contender:
 
 
 def _error_if(workload: Workload) -> Contender:
+    import equinox as eqx  # `make device` does without it
+
     bare = workload.step()
 
     def step(state: Tree, batch: Tree) -> Tree:
@@ -78,8 +79,9 @@ BARE = "bare"
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     BARE: _bare,
     "watch": _watched,
-    "lag=2": functools.partial(_watched, lag=2),
+    "lag=1": functools.partial(_watched, lag=1),
     "skip": functools.partial(_watched, on_error="skip"),
+    "skip, lag=1": functools.partial(_watched, on_error="skip", lag=1),
     "history=32": functools.partial(_watched, history=32),
     "keep_inputs=True": functools.partial(_watched, keep_inputs=True),
     'at="ops"': functools.partial(_watched, at="ops"),

@@ -13,7 +13,7 @@ STEPS, WARM_UP = 100_000, 10_000
 
 
 def measure() -> dict[str, float]:
-    workload = dataclasses.replace(WORKLOADS["tiny"], donates=True, loads_each_step=True)
+    workload = dataclasses.replace(WORKLOADS["tiny"](), donates=True)
     step, state = nanguard.watch(workload.jit(workload.step())), workload.state()
     compilations: list[str] = []
     jax.monitoring.register_event_duration_secs_listener(

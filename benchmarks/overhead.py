@@ -24,15 +24,18 @@ from benchmarks.contenders import BARE, CONTENDERS
 from benchmarks.workloads import WORKLOADS, Workload
 from nanguard._runners.saved import Saved
 
-_TURN_SECONDS = 0.12
-_LEAST_STEPS_PER_TURN = 4
-_FIRST_CALLS = 3  # for the bare step and for watch; the others are timed once
+_TURN_SECONDS = 0.05
+_LEAST_STEPS_PER_TURN = 2
+_STEPS_WITH_A_LOADER = 12  # the first of a turn has nothing to overlap with
+_LEAST_ROUNDS = 40
+_PRECISION = 0.02  # half the confidence interval; as a share, for a ratio above 1.25
+_FIRST_CALLS = 2  # for the bare step and for watch; the others are timed once
 _LONG_COMPILATION = 15.0  # seconds; not worth repeating
 
 
 class _Run:
     def __init__(self, name: str, workload: Workload) -> None:
-        self.elapsed = 0.0
+        self.elapsed = self.pause = 0.0
         gc.collect()
         device_bytes, host_bytes = _live_bytes(), _host_copies()
         self.contender = CONTENDERS[name](workload)
@@ -57,6 +60,8 @@ class _Run:
         with self.contender.context(), mock.patch("nanguard._runners.tape.time", clock):
             start = time.perf_counter()
             for _ in range(count):
+                if self.pause:
+                    time.sleep(self.pause)
                 state, _ = step(state, load())
             self.state = jax.block_until_ready(state)
             seconds = time.perf_counter() - start
@@ -64,21 +69,21 @@ class _Run:
         return seconds / count
 
 
-def measure_apart(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str, Any]]:
+def measure_apart(name: str, contenders: Sequence[str], seconds: float) -> list[dict[str, Any]]:
     """Each workload gets a process, as the number of CPU devices is fixed when JAX starts."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, name, contenders, rounds).result()
+        return pool.submit(_measure, name, contenders, seconds).result()
 
 
-def _measure(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str, Any]]:
-    workload = WORKLOADS[name]
-    jax.config.update("jax_num_cpu_devices", workload.devices)
+def _measure(name: str, contenders: Sequence[str], seconds: float) -> list[dict[str, Any]]:
+    jax.config.update("jax_num_cpu_devices", 4 if name == "4 devices" else 1)
+    workload = WORKLOADS[name]()
     logging.getLogger("nanguard").setLevel(logging.ERROR)
     left_out = workload.left_out + (() if workload.donates else ("keep_inputs=True",))
     names = [BARE, *(c for c in contenders if c not in (BARE, *left_out))]
     runs = {}
     first_calls: dict[str, list[float]] = {contender: [] for contender in names}
-    _Run(BARE, WORKLOADS["tiny"])  # loads the compiler
+    _Run(BARE, WORKLOADS["tiny"]())  # loads the compiler
     repeated = [contender for contender in names if contender in (BARE, "watch")]
     for contender in repeated * (_FIRST_CALLS - 1) + sorted(names, key=lambda c: c == "NANGUARD=1"):
         if sum(first_calls[contender]) < _LONG_COMPILATION:
@@ -89,20 +94,17 @@ def _measure(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str
         run.steps(3)
     gc.collect()
     gc.freeze()  # so that no turn pays for collecting every contender's jaxprs
-    count = max(_LEAST_STEPS_PER_TURN, round(_TURN_SECONDS / runs[BARE].steps(10)))
-    seconds: dict[str, list[float]] = {contender: [] for contender in names}
-    for number in range(rounds):
-        _progress(f"{name}: round {number + 1} of {rounds}")
-        for contender in random.Random(number).sample(names, len(names)):
-            seconds[contender].append(runs[contender].steps(count))
+    turns = _take_turns(name, runs, workload.sleeps, time.monotonic() + seconds)
     nanguard.sync()
     nanguard.disable()
     return [
         {
             "workload": name,
             "contender": contender,
-            "bare_seconds": statistics.median(seconds[BARE]),
-            **_quartiles([a / b for a, b in zip(seconds[contender], seconds[BARE], strict=True)]),
+            "backend": jax.devices()[0].device_kind,
+            "bare_seconds": statistics.mean(turns[BARE]),
+            "rounds": len(turns[contender]),
+            **_ratio(turns[contender], turns[BARE]),
             "first_call": statistics.median(first_calls[contender])
             / statistics.median(first_calls[BARE]),
             "device_memory": runs[contender].device_bytes / runs[BARE].device_bytes,
@@ -112,8 +114,37 @@ def _measure(name: str, contenders: Sequence[str], rounds: int) -> list[dict[str
     ]
 
 
-def _quartiles(ratios: list[float]) -> dict[str, float]:
-    return dict(zip(("low", "time", "high"), statistics.quantiles(ratios), strict=True))
+def _take_turns(
+    name: str, runs: dict[str, _Run], sleeps: bool, deadline: float
+) -> dict[str, list[float]]:
+    """Seconds per step in each round. A contender stops once its ratio is known well enough."""
+    bare = runs[BARE].steps(10)
+    count = max(_LEAST_STEPS_PER_TURN, round(_TURN_SECONDS / bare))
+    if sleeps:
+        count = _STEPS_WITH_A_LOADER
+        for run in runs.values():
+            run.pause = bare
+    turns: dict[str, list[float]] = {contender: [] for contender in runs}
+    unsure = [contender for contender in runs if contender != BARE]
+    while unsure and (time.monotonic() < deadline or len(turns[BARE]) < 2):
+        number = len(turns[BARE])
+        for contender in random.Random(number).sample([BARE, *unsure], len(unsure) + 1):
+            turns[contender].append(runs[contender].steps(count))
+        if number >= _LEAST_ROUNDS and number % 10 == 0:
+            _progress(f"{name}: round {number}, {len(unsure)} contenders left")
+            ratios = {contender: _ratio(turns[contender], turns[BARE]) for contender in unsure}
+            unsure = [
+                c for c, r in ratios.items() if r["error"] > _PRECISION * max(1, r["time"] / 1.25)
+            ]
+    return turns
+
+
+def _ratio(own: list[float], bare: list[float]) -> dict[str, float]:
+    """Of the totals, since a median would miss the snapshots; and half its 95% interval."""
+    ours, theirs = np.array(own), np.array(bare[: len(own)])
+    ratio = ours.sum() / theirs.sum()
+    spread = np.std(ours - ratio * theirs, ddof=1) / theirs.mean()
+    return {"time": ratio, "error": 1.96 * spread / len(own) ** 0.5}
 
 
 def _progress(text: str) -> None:
@@ -122,13 +153,18 @@ def _progress(text: str) -> None:
 
 def _host_copies() -> int:
     holders = (x for x in gc.get_objects() if type(x) is Saved)
-    arrays = [x for saved in holders for x in (saved.leaf, *dict(saved._blocks or ()).values())]
-    return sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+    arrays = [x for saved in holders for x in (saved._value, *saved._blocks)]
+    return sum(x.nbytes for x in arrays if isinstance(x, np.ndarray) or _is_pinned(x))
+
+
+def _is_pinned(x: object) -> bool:
+    return isinstance(x, jax.Array) and x.sharding.memory_kind == "pinned_host"
 
 
 def _live_bytes() -> int:
     """On the first device."""
-    shards = (x if len(x.devices()) == 1 else x.addressable_data(0) for x in jax.live_arrays())
+    arrays = (x for x in jax.live_arrays() if not _is_pinned(x))
+    shards = (x if len(x.devices()) == 1 else x.addressable_data(0) for x in arrays)
     first = (shard for shard in shards if shard.device == jax.devices()[0])
     return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in first}.values())
 

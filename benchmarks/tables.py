@@ -4,18 +4,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import matplotlib.figure
-
 Row = dict[str, Any]
 
-_PLOTTED = ("watch", "optax.apply_if_finite", "equinox.error_if", "jax_debug_nans", "checkify")
+_PLOTTED = ("watch", "lag=1", "optax.apply_if_finite", "jax_debug_nans", "checkify")
 
 
 def markdown(results: dict[str, Any]) -> str:
     rows, parts = results["overhead"], []
     if rows:
         parts += [
-            _grid("Time per step: median (quartiles)", rows, "{time:.2f} ({low:.2f}-{high:.2f})"),
+            _grid("Time per step", rows, "{time:.2f} ± {error:.2f}"),
             _grid("First call: trace and compile", rows, "{first_call:.2f}"),
             _grid(
                 "Peak device memory (+ MB on the host)",
@@ -74,17 +72,19 @@ def _diagnosis(item: tuple[str, dict[str, Row]]) -> list[str]:
 
 
 def plot(rows: list[Row], path: Path) -> None:
+    import matplotlib.figure  # `make device` does without it
+
     workloads, found = _by_key(rows)
     figure = matplotlib.figure.Figure(figsize=(9, 3.4), layout="constrained")
     axes, width = figure.subplots(), 0.17
-    colours = ("#d55e00", "#9ecae1", "#6baed6", "#3182bd", "#08519c")
+    colours = ("#d55e00", "#f0a860", "#9ecae1", "#4292c6", "#08519c")
     for i, (name, colour) in enumerate(zip(_PLOTTED, colours, strict=True)):
         shown = {
             x + (i - 2) * width: found[w, name]
             for x, w in enumerate(workloads)
             if (w, name) in found
         }
-        label = "nanguard.watch" if name == "watch" else name
+        label = {"watch": "nanguard.watch", "lag=1": "with lag=1"}.get(name, name)
         heights = [row["time"] for row in shown.values()]
         bars = axes.bar(list(shown), heights, width, label=label, color=colour)
         axes.bar_label(bars, fmt="%.2f", fontsize=7, rotation=90, padding=2)

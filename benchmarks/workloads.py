@@ -20,9 +20,9 @@ class Workload:
     loss: Callable[[Tree, Tree], jax.Array]
     batch: Callable[[], Tree]
     donates: bool = False
-    loads_each_step: bool = False
+    sleeps: bool = False  # the loader does, for one bare step's time, and gives numpy arrays
     devices: int = 1
-    left_out: tuple[str, ...] = ()  # contenders that take too long to compile
+    left_out: tuple[str, ...] = ()  # contenders that take too long
 
     def step(self, optimizer: Any = ADAM) -> Callable[[Tree, Tree], Tree]:
         """A new function each time, so that no contender finds another's trace in a cache."""
@@ -49,8 +49,8 @@ class Workload:
         return jax.device_put(tree, jax.NamedSharding(mesh, spec))
 
     def loader(self) -> Callable[[], Tree]:
-        fixed = self.place(self.batch(), jax.P("data"))
-        return self.batch if self.loads_each_step else lambda: fixed
+        batch = self.batch() if self.sleeps else self.place(self.batch(), jax.P("data"))
+        return lambda: batch
 
 
 def _normal(*shape: int, seed: int = 0) -> np.ndarray:
@@ -122,14 +122,23 @@ def many_leaves(count: int = 2000) -> Workload:
     )
 
 
-_HEAVY = [784, 1024, 1024, 10]
+def state_heavy(**settings: Any) -> Workload:
+    if jax.default_backend() == "cpu":
+        return mlp([784, 1024, 1024, 10], 256, **settings)
+    return mlp(
+        [256] + [4096] * 6 + [10], 8192, **settings
+    )  # so that it takes milliseconds there too
 
-WORKLOADS = {
-    "tiny": mlp([64, 64, 64, 10], 32),
-    "state-heavy": mlp(_HEAVY, 256),
-    "state-heavy, donated": mlp(_HEAVY, 256, donates=True),
-    "transformer": transformer(),
-    "2,000 leaves": many_leaves(),
-    "host loading": mlp(_HEAVY, 256, loads_each_step=True),
-    "4 devices": mlp(_HEAVY, 256, devices=4),
+
+_SLOW = ("checkify", 'at="ops"', "history=32", "jax_debug_nans")
+
+# Functions, since a workload that asks for the backend starts it.
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "tiny": lambda: mlp([64, 64, 64, 10], 32),
+    "state-heavy": state_heavy,
+    "state-heavy, donated": lambda: state_heavy(donates=True),
+    "sleeping loader, donated": lambda: state_heavy(donates=True, sleeps=True, left_out=_SLOW),
+    "transformer": transformer,
+    "2,000 leaves": many_leaves,
+    "4 devices": lambda: state_heavy(devices=4, left_out=_SLOW),
 }
