@@ -30,8 +30,8 @@ class Finding:
     trail: tuple[TrailStep, ...] = ()
     hint: str | None = None
     birth: Birth | None = None
-    was_interrupted: bool = False
     inf_was_given: bool = False  # it was written, or came in; no arithmetic made it
+    was_interrupted: bool = False
 
 
 _CONSTANT = Finding(
