@@ -124,12 +124,9 @@ class Step:
 
     def _other_donated_inputs(self, skip: skipping.Skip) -> dict[int, Any]:
         """Those that a skip does not hand back, such as a PRNG key. Diagnosis needs them too."""
-        back = {
-            j for i, j in skip.held_back.items() if self.outputs[i].dtype == self._inputs[j].dtype
-        }
+        ins, outs = list(map(jax.typeof, self._inputs)), list(map(jax.typeof, self.outputs))
+        back = {j for i, j in skip.held_back.items() if outs[i].dtype == ins[j].dtype}
         # JAX takes a donated array only if a result has its size. Returning others would lose them.
-        sizes = {x.size for i, x in enumerate(self.outputs) if skip.held_back.get(i) not in back}
+        sizes = {x.size for i, x in enumerate(outs) if skip.held_back.get(i) not in back}
         donated = (j for j, is_donated in enumerate(self._given.donated) if is_donated)
-        return {
-            j: self._inputs[j] for j in donated if j not in back and self._inputs[j].size in sizes
-        }
+        return {j: self._inputs[j] for j in donated if j not in back and ins[j].size in sizes}

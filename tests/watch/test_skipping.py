@@ -209,3 +209,13 @@ def test_the_choice_that_accelerators_use(monkeypatch):
     bare = jax.jit(lambda state, x: add(state, x), donate_argnums=0)
     step = nanguard.watch(bare, on_error="skip")
     assert_same_bits(step(step(zeros(), GOOD)[0], BAD)[0], bare(zeros(), GOOD)[0])
+
+
+@lags
+def test_constants_among_the_results_and_the_state(lag):
+    bare = jax.jit(lambda s, x: (add(s, x)[0] | {"count": 7}, 1, True), donate_argnums=0)
+    assert_same_bits(
+        nanguard.watch(bare, on_error="skip", lag=lag)(zeros(), GOOD), bare(zeros(), GOOD)
+    )
+    state, *_ = nanguard.watch(bare, on_error="skip", lag=lag)(zeros(), BAD)
+    assert_same_bits(state, zeros())
