@@ -30,7 +30,8 @@ def if_new(compiled: jits.Jitted, fusion: Fusion, signature: Signature, argument
     """Call before each step."""
     start = time.perf_counter()
     guarded = compiled.trace(*arguments[0], **arguments[1])
-    plan = fusion.plans[number := guarded.out_info[1][0].index]
+    (number,) = guarded.out_info[1][0]
+    plan = fusion.plans[number]
     if plan.was_dumped or (folder := _settings.DUMP.read()) is None:
         return
     plan.was_dumped = True

@@ -2,6 +2,8 @@
 
 import contextvars
 import copy
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -75,10 +77,17 @@ class FusedRunner:
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Inputs | None) -> Call:
         flat, entry = self._record(args, kwargs) if self.keeps else (None, None)
+        outputs: list[Any] = []
+        was_interrupted = False
         try:
             if self._dumps:
                 dump.if_new(self.compiled, self.fusion, self.signature, (args, kwargs))
-            outputs = self.compiled(*args, **kwargs)
+            # Python raises Ctrl-C between a call and an assignment, but not inside this line.
+            outputs.extend(map(operator.call, [functools.partial(self.compiled, *args, **kwargs)]))
+        except KeyboardInterrupt:
+            if not outputs:
+                raise
+            was_interrupted = True
         except Exception as error:
             suspect, self.fusion.may_be_at_fault = self.fusion.may_be_at_fault, False
             is_users = isinstance(
@@ -88,7 +97,9 @@ class FusedRunner:
                 raise CannotFuse(brief(error)) from error
             raise
         self.fusion.may_be_at_fault = False
-        return FusedCall(self, (args, kwargs), outer, flat, entry, *outputs)
+        call = FusedCall(self, (args, kwargs), outer, flat, entry, *outputs.pop())
+        call.was_interrupted = was_interrupted
+        return call
 
     def _record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -36,9 +36,11 @@ class FusedCall(Call):
     Attributes:
         arguments: What the jit was given. None under `lag`, since the caller may edit them.
         outer: What the user passed, if a framework stands in between.
+        was_interrupted: Ctrl-C came during the dispatch. `prepare` raises it, for the guard.
         entry: The tape's record of the arguments, if they may be gone when they are needed.
     """
 
+    was_interrupted = False
     _results: list[Any] | None = None
 
     def __init__(
@@ -53,8 +55,8 @@ class FusedCall(Call):
     ) -> None:
         self.runner, self.outer, self._flat, self.entry = runner, outer, flat, entry
         self.arguments: Inputs | None = arguments
-        number, self.screen, self.extras = extra
-        self.plan = runner.fusion.plans[number.index]
+        (number,), self.screen, self.extras = extra
+        self.plan = runner.fusion.plans[number]
         self.options, self.result, self.screens = runner.options, result, (self.screen,)
         self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
         self.skips_itself, self.lag = self.plan.held_back is not None, runner.lag
@@ -72,6 +74,9 @@ class FusedCall(Call):
             self.outer = self.outer and _with_own_containers(self.outer)
             if plan.held_back is not None:
                 self._let_go_of_state(plan.held_back)
+        if self.was_interrupted:
+            self.was_interrupted = False
+            raise KeyboardInterrupt
 
     def _let_go_of_state(self, held_back: Mapping[int, int]) -> None:
         """So that unread calls keep no more states on the device than the bare loop does."""

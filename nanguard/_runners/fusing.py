@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
@@ -44,15 +43,9 @@ class Plan:
     was_dumped: bool = False
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class PlanNumber:
-    """Leaves the compiled step as part of its result's structure, so `jax.jit` finds the plan.
-
-    It is not the plan itself, because JAX keeps such structures alive after the jit is gone.
-    """
-
-    index: int
+# A plan's number leaves the compiled step as the one key of a dict with no leaves, so that the
+# cache of `jax.jit` does the look-up. Not the plan itself: JAX keeps keys after the jit is gone.
+PlanNumber = dict[int, None]
 
 
 class Fusion:
@@ -103,7 +96,7 @@ class Fusion:
         )
         self.plans.append(plan)
         result = result_tree.unflatten(step.outputs[: result_tree.num_leaves])
-        return result, (PlanNumber(self.plans.index(plan)), screen, step.extras)
+        return result, ({self.plans.index(plan): None}, screen, step.extras)
 
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,5 +1,6 @@
 """Ctrl-C stops the run, and leaves the caller a state that it can save."""
 
+import _thread
 import signal
 import time
 
@@ -83,3 +84,21 @@ def test_a_loop_that_catches_the_exception_stops_too(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         step(w, GOOD)
     assert step(w, GOOD).tolist() == [1, 1]
+
+
+def test_an_interrupt_during_the_dispatch():
+    step = nanguard.watch(DONATING)
+    w = step(jnp.zeros(2), GOOD)
+    (runner,) = step._guard._runners.values()
+
+    def dispatch(*args, compiled=runner.compiled):
+        outputs = compiled(*args)
+        # The signal is sent as this frame is dropped, so that it is raised only in the caller.
+        _ = type("Signal", (), {"__del__": _thread.interrupt_main})()
+        return outputs
+
+    runner.compiled = dispatch
+    with pytest.raises(KeyboardInterrupt):
+        w = step(w, GOOD)
+        time.sleep(5)
+    assert w.tolist() == [2, 2]
