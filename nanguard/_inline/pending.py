@@ -87,6 +87,13 @@ def sync() -> None:
         delivery.flush()
 
 
+def drain_earlier(thread: threading.Thread, order: int) -> None:
+    """Read the calls, of any function, that the thread made before the one with that `order`."""
+    for (_, threads), owner in list(_owners.items()):
+        if threads == (thread,) and (method := owner()):
+            method(thread, order)
+
+
 def _keys_for_this_thread() -> list[tuple[int, tuple[threading.Thread, ...]]]:
     """A worker that trains takes only its own failures. Any other thread takes everyone's."""
     thread = threading.current_thread()

@@ -32,10 +32,12 @@ class Call(abc.ABC):
         checked: The leaves that they cover.
         sizes: With `history=`, the `sizes.measure` of those leaves.
         number: The step, or a scalar that holds it. The guard sets it, and `thread`.
+        order: If it is read late, its place among the late calls of all functions.
     """
 
     skips_itself = is_settled = is_released = False
     thread: threading.Thread
+    order: int
     lag: int
     options: Options
     result: Any

@@ -1,11 +1,17 @@
 """With `lag`: the calls whose screens have not been read."""
 
 import collections
+import itertools
 import threading
+import weakref
 from collections.abc import Callable
 
+from nanguard._failure import Failure
 from nanguard._runners.call import Call
 from nanguard._trouble import Contained
+
+order = itertools.count()
+_stops: weakref.WeakKeyDictionary[threading.Thread, int] = weakref.WeakKeyDictionary()
 
 
 class Backlog(dict[threading.Thread, collections.deque[Call]]):
@@ -38,3 +44,15 @@ def catch_up(unread: collections.deque[Call], lag: int, settle: Callable[[Call],
         except BaseException:
             unread.clear()  # the run has stopped, and they come after the failure
             raise
+
+
+def note_stop(thread: threading.Thread) -> None:
+    _stops[thread] = next(order)
+
+
+def follows_from_a_stop(call: Call, failure: Failure) -> bool:
+    """Whether the call only took in what another step made, whose failure has since been raised."""
+    if call.order < _stops.get(call.thread, -1):
+        with Contained():
+            return not call.options.selection.passes(failure.recover().inputs)
+    return False

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -24,8 +25,9 @@ from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.plain import PlainRunner
 from nanguard._trouble import Contained
-from nanguard._watch import guilty_line, history, interrupts
+from nanguard._watch import backlog, guilty_line, history, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
+from nanguard._watch.feedback import Feedback
 from nanguard._watch.policy import Policy, arguments_of
 from nanguard._watch.waiting import Waiting
 
@@ -53,6 +55,7 @@ class Guard:
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
         self._health_due = 0.0
+        self._feedback = Feedback() if options.from_switch and options.on_error == "skip" else None
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -131,6 +134,8 @@ class Guard:
             if number is _COUNT:
                 call.number = self.calls
             self.calls += 1
+            if self._feedback:
+                self._feedback.note(call)
             call.prepare()
             if "started" not in self._said:
                 self.start(call.checked)
@@ -146,6 +151,7 @@ class Guard:
 
     def _queue(self, call: Call) -> collections.deque[Call]:
         unread = self._backlog.of(call.thread)
+        call.order = next(backlog.order)
         unread.append(call)
         if len(unread) == 1:
             pending.drain_later(self.drain, call.thread, weakly=True)
@@ -165,8 +171,9 @@ class Guard:
             self._queue(call)
         return True
 
-    def drain(self, thread: threading.Thread) -> None:
-        catch_up(self._backlog.of(thread), 0, self._settle)
+    def drain(self, thread: threading.Thread, before: float = math.inf) -> None:
+        unread = self._backlog.of(thread)
+        catch_up(unread, sum(call.order > before for call in list(unread)), self._settle)
 
     def __del__(self) -> None:
         """A dropped function frees its arrays; but a failure that is still unread must be told."""
@@ -190,6 +197,11 @@ class Guard:
                 failure = call.failure()
                 if failure and self.options.from_switch:
                     failure = self._without_inf_on_purpose(failure, call)
+                if failure and call.lag and self.options.stops:
+                    pending.drain_earlier(call.thread, call.order)  # the cause may be in those
+                    if backlog.follows_from_a_stop(call, failure):
+                        self._backlog.of(call.thread).clear()
+                        return
                 if failure:
                     self._fail(call, failure)
                     return
@@ -203,6 +215,9 @@ class Guard:
         if self.options.stops:
             for doomed in (call, *self._backlog.get(call.thread, ())):
                 doomed.release_result()
+        elif self._feedback and self._feedback.is_absent:
+            reason = "no result has come back as an argument, so the function has no state"
+            failure = dataclasses.replace(failure, why_not_skipped=reason)
         elif self.options.on_error == "skip":
             with Contained() as skipping:
                 call.result = call.skipped(failure.recover)
@@ -212,6 +227,7 @@ class Guard:
             self.respond(failure)
         except BaseException as error:
             if self.options.stops or not isinstance(error, KeyboardInterrupt):
+                backlog.note_stop(call.thread)
                 with Contained(), undisturbed():  # if the inputs are gone, the report says so
                     call.put_back(failure.recover())
             raise

@@ -79,3 +79,23 @@ def test_sync_reads_what_a_thread_has_left():
         (thread := threading.Thread(target=step, args=[x])).start()
         thread.join()
     assert failure(nanguard.sync).report.step == 0
+
+
+@pytest.mark.parametrize("lag", [1, 3])
+@pytest.mark.parametrize("guilty", [0, 1])
+def test_of_two_steps_on_one_state_only_the_first_to_fail_raises(lag, guilty):
+    @jax.jit
+    def update(ref, x):
+        ref[...] += 1 + 0 * logarithm(x).sum()
+
+    steps = [nanguard.watch(update, lag=lag, name=str(i)) for i in (0, 1)]
+    ref = jax.new_ref(jnp.zeros(()))
+
+    def train():
+        for number in range(6):
+            steps[number % 2](ref, BAD if number == 2 + guilty else GOOD)
+        nanguard.sync()
+
+    assert failure(train).report.function == str(guilty)
+    nanguard.sync()
+    assert ref[...] == 2 + guilty

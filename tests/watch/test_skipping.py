@@ -219,3 +219,15 @@ def test_constants_among_the_results_and_the_state(lag):
     )
     state, *_ = nanguard.watch(bare, on_error="skip", lag=lag)(zeros(), BAD)
     assert_same_bits(state, zeros())
+
+
+@lags
+def test_under_the_switch_gradients_are_not_taken_for_state(lag):
+    def train():
+        grad, w = jax.jit(jax.grad(lambda w, x: w.sum() * logarithm(x).sum())), jnp.ones(2)
+        for x in (GOOD, GOOD, GOOD, BAD):
+            w -= grad(w, x)
+        nanguard.sync()
+
+    with nanguard.enable(on_error="skip", lag=lag):
+        assert "has no state" in failure(train).__notes__[0]
