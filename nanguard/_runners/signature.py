@@ -52,7 +52,8 @@ class Signature:
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Flat:
         leaves, tree = jax.tree_util.tree_flatten(self.traced(args, kwargs))
-        return Flat(leaves, tree, self.statics(args, kwargs), self._donated(tree, args, kwargs))
+        donated = self._donated(tree, args, kwargs) if self.donates else [False] * len(leaves)
+        return Flat(leaves, tree, self.statics(args, kwargs), donated)
 
     def _donated(
         self, tree: PyTreeDef, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
+import operator
 import threading
 import time
 import weakref
@@ -104,19 +106,18 @@ class Tape(threading.local):
         self._rewinds, self._on_device = rewinds and not on_device, on_device
         self._unread: collections.deque[Entry] = collections.deque(maxlen=lag)
         self._last: Entry | None = None
-        # The last call's results and copies, by the `id` of each array.
+        # The last call's results; and its copies, by the `id` of the original.
         self._results: list[weakref.ref[jax.Array]] = []
-        self._positions: dict[int, int] = {}
         self._copies: dict[int, Saved] = {}
         self._calls = self._spare_bytes = 0
-        self._due = 0.0
+        self._due, self._counts_calls = 0.0, False
 
     def record(self, leaves: list[Any], donated: Sequence[bool]) -> Entry:
         previous, self._last = self._last, None
-        sources = self._known(leaves)
-        fresh = [i for i, source in enumerate(sources) if source is None]
+        sources, fresh = self._known(leaves)
         self._calls += 1
-        self._spare_bytes -= sum(_size(leaves[i]) for i in fresh)
+        if fresh:
+            self._spare_bytes -= sum(_size(leaves[i]) for i in fresh)
         if previous is not None and not self._snapshot_is_due():
             self._copy(fresh, leaves, sources, donated)
             return Entry(sources, donated, previous)
@@ -128,26 +129,24 @@ class Tape(threading.local):
     ) -> None:
         """With a way to `rerun` the call, the next one needs no snapshot."""
         self._results = list(map(weakref.ref, results))
-        self._positions = dict(zip(map(id, results), range(len(results)), strict=True))
         entry.rerun, entry.screens = rerun, screens
         self._unread.append(entry)
         self._last = entry if self._rewinds and rerun else None
         self._rewinds = rerun is not None and not self._on_device
 
-    def _known(self, leaves: list[Any]) -> list[Saved | int | None]:
-        """What is passed again, such as frozen weights, is copied only once."""
-        positions, results, copies = self._positions, self._results, self._copies
-        sources: list[Saved | int | None] = []
-        kept = self._copies = {}
-        for leaf in leaves:
-            position = positions.get(key := id(leaf))
-            if position is not None and results[position]() is leaf:
-                sources.append(position)
-            elif key in copies and copies[key].is_of(leaf):
-                sources.append(kept.setdefault(key, copies[key]))
+    def _known(self, leaves: list[Any]) -> tuple[list[Saved | int | None], list[int]]:
+        """The sources that need no new copy, and the positions of the other leaves."""
+        results = list(map(operator.call, self._results))  # alive, so that each `id` is its own
+        positions = dict(zip(map(id, results), itertools.count()))
+        sources: list[Saved | int | None] = list(map(positions.get, map(id, leaves)))
+        copies, kept, fresh = self._copies, {}, []
+        for i in [i for i, source in enumerate(sources) if source is None]:
+            if (saved := copies.get(id(leaves[i]))) and saved.is_of(leaves[i]):
+                sources[i] = kept[id(leaves[i])] = saved  # such as frozen weights
             else:
-                sources.append(None)
-        return sources
+                fresh.append(i)
+        self._copies = kept
+        return sources, fresh
 
     def _copy(
         self,
@@ -163,7 +162,7 @@ class Tape(threading.local):
     def _snapshot_is_due(self) -> bool:
         if self._spare_bytes < 0:
             return True
-        if jax.process_count() > 1:
+        if self._counts_calls:
             return self._calls > _CALLS_PER_SNAPSHOT
         return time.perf_counter() > self._due
 
@@ -184,6 +183,7 @@ class Tape(threading.local):
         self._copy(wanted, leaves, sources, donated)
         size, now = sum(_size(leaves[i]) for i in wanted), time.perf_counter()
         self._calls, self._spare_bytes = 1, max(size, _LEAST_BATCH_BYTES)
+        self._counts_calls = jax.process_count() > 1
         self._due = now + _WORK_PER_SNAPSHOT * max(now - start, size / _BYTES_PER_SECOND)
         return Entry([s if isinstance(s, Saved) else None for s in sources], donated, None)
 
