@@ -123,6 +123,21 @@ def run_unless(
     return lax.platform_dependent(cpu=branching, default=selecting)
 
 
+def overwrite_if(failed: jax.Array, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+    """For a step that does not donate, and so has room for both."""
+
+    def looping() -> list[Any]:  # runs once or never, and unlike a branch copies nothing if never
+        done = jnp.asarray(False), list(old)
+        return lax.while_loop(lambda carry: carry[0], lambda _: done, (failed, list(new)))[1]
+
+    def selecting() -> list[Any]:
+        return [choose(failed, *pair) for pair in zip(old, new, strict=True)]
+
+    if any(jax.typeof(x).memory_space != jax.memory.Space.Device for x in new):
+        return selecting()
+    return lax.platform_dependent(cpu=looping, default=selecting)
+
+
 def choose(failed: jax.Array, old: Any, new: Any) -> Any:
     space = jax.typeof(new).memory_space
     if space == jax.memory.Space.Device:

@@ -89,6 +89,10 @@ class Step:
             operands = [self._tail_values[var] for var in tail.inputs]
             new = skipping.run_unless(failed, tail, operands, [skip.old[i] for i in in_tail])
             chosen = dict(zip(in_tail, new, strict=True))
+        elif not self._donates:
+            new = [self.outputs[i] for i in skip.old]
+            new = skipping.overwrite_if(failed, list(skip.old.values()), new)
+            chosen = dict(zip(skip.old, new, strict=True))
         for i, old in skip.old.items():
             self.outputs[i] = (
                 chosen[i] if i in chosen else skipping.choose(failed, old, self.outputs[i])

@@ -163,10 +163,11 @@ def test_a_state_that_came_in_bad_is_not_called_skipped(donate, events):
 @lags
 @pytest.mark.parametrize("memory", ["device", "pinned_host"])
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_a_sharded_state_stays_where_it_was(lag, kind, memory):
+@donation
+def test_a_sharded_state_stays_where_it_was(donate, lag, kind, memory):
     sharding = jax.NamedSharding(mesh(kind), jax.P("data"), memory_kind=memory)
 
-    @jax.jit(donate_argnums=0, out_shardings=sharding)
+    @jax.jit(donate_argnums=donate, out_shardings=sharding)
     def bare(w, x):
         return jax.device_put(w, jax.memory.Space.Device) + logarithm(x).sum()
 
@@ -204,10 +205,11 @@ def test_a_plain_step_waits_and_says_so(events):
     assert [event["kind"] for event in named(events, "warning")] == ["waiting"]
 
 
-def test_the_choice_that_accelerators_use(monkeypatch):
+@donation
+def test_the_choice_that_accelerators_use(donate, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
-    bare = jax.jit(lambda state, x: add(state, x), donate_argnums=0)
-    step = nanguard.watch(bare, on_error="skip")
+    bare = jax.jit(lambda state, x: add(state, x), donate_argnums=donate)
+    step = nanguard.watch(bare, on_error="skip", lag=1)
     assert_same_bits(step(step(zeros(), GOOD)[0], BAD)[0], bare(zeros(), GOOD)[0])
 
 
