@@ -28,6 +28,7 @@ _TURN_SECONDS = 0.05
 _LEAST_STEPS_PER_TURN = 2
 _STEPS_WITH_A_LOADER = 12  # the first of a turn has nothing to overlap with
 _LEAST_ROUNDS = 40
+_SHORT_STEP = 5e-3  # seconds. Its times scatter too much to pin down, so it gets a minute at most
 _PRECISION = 0.02  # half the confidence interval; as a share, for a ratio above 1.25
 _FIRST_CALLS = 2  # for the bare step and for watch; the others are timed once
 _LONG_COMPILATION = 15.0  # seconds; not worth repeating
@@ -120,6 +121,8 @@ def _take_turns(
     """Seconds per step in each round. A contender stops once its ratio is known well enough."""
     bare = runs[BARE].steps(10)
     count = max(_LEAST_STEPS_PER_TURN, round(_TURN_SECONDS / bare))
+    if bare < _SHORT_STEP:
+        deadline = min(deadline, time.monotonic() + 60)
     if sleeps:
         count = _STEPS_WITH_A_LOADER
         for run in runs.values():
