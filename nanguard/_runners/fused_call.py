@@ -230,6 +230,5 @@ class FusedCall(Call):
 
 def _with_own_containers(arguments: Inputs) -> Inputs:
     """New dicts and lists around the same objects, which a failure must be able to put back."""
-    return jax.tree.map(
-        lambda x: x, arguments, is_leaf=lambda x: type(x) not in (dict, list, tuple)
-    )
+    kinds = dict, list, tuple
+    return jax.tree.map(lambda x: x, arguments, is_leaf=lambda x: type(x) not in kinds)

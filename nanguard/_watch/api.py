@@ -72,7 +72,8 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         via: How checks travel inside someone else's trace: "callback" or "checkify".
         ignore: Globs of leaf paths that are not checked.
         allow_inf: True, or globs of leaf paths where Inf is legal and NaN is not.
-        lag: Look at each call this many calls late, so that the device never waits.
+        lag: Look at each call this many calls late, so that the device never waits. Use 1 for
+            a long run.
         keep_inputs: Keep donated inputs for the replay: "auto", True or False.
         step: A function of the arguments that gives the step; by default calls are counted.
         state: For "skip", argument paths and their results: {"state": "return[0]"}.

@@ -14,7 +14,6 @@ import jax
 from nanguard import _frameworks, _settings
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._diagnosis import investigate
 from nanguard._errors import NumericalInstabilityException
 from nanguard._failure import Failure
 from nanguard._inline import pending
@@ -27,9 +26,9 @@ from nanguard._runners.plain import PlainRunner
 from nanguard._trouble import Contained
 from nanguard._watch import backlog, guilty_line, history, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
-from nanguard._watch.feedback import Feedback
 from nanguard._watch.policy import Policy, arguments_of
-from nanguard._watch.waiting import Waiting
+from nanguard._watch.unattended import Feedback, with_inf_on_purpose
+from nanguard._watch.waiting import Waiting, advice
 
 _HEALTH_INTERVAL = 10.0  # seconds
 _LATER = object()  # in place of a step that `step=` has not been asked for yet
@@ -158,9 +157,7 @@ class Guard:
         return unread
 
     def _can_return_despite_interrupt(self, call: Call) -> bool:
-        if self.options.on_error == "skip" and not (
-            call.skips_itself or call.is_settled or call.lag
-        ):
+        if self.options.on_error == "skip" and not (call.skips_itself or call.lag):
             self._settle(call)  # or the state might be a bad one
         if call.is_released or not (call.has_donated() and interrupts.postpone()):
             return False
@@ -239,25 +236,12 @@ class Guard:
         return arguments and self.options.as_step(self.options.ask_step(arguments))
 
     def _without_inf_on_purpose(self, failure: Failure, call: Call) -> Failure | None:
-        """Under the global switch nobody can pass `allow_inf`, so an Inf on purpose is learnt."""
-        legal: list[str] = []
         if not any(array.nan for array in failure.arrays):
             failure = failure.recounted()
-        for array in filter(self.options.selection.is_violated_by, failure.arrays):
-            if not array.nan:
-                legal += (paths := investigate.inf_on_purpose(failure, array, self.options))
-                if not paths:
-                    break
-        if legal and self.options.allow_inf is not True:
-            allowed = (*(self.options.allow_inf or ()), *legal)
-            self.options = dataclasses.replace(self.options, allow_inf=allowed)
+        learnt = with_inf_on_purpose(self.options, failure, self._step(call, failure))
+        if learnt is not self.options:
+            self.options = learnt
             self._runners.clear()
-            message = f"{', '.join(legal[:3])} of {self.options.name} holds an Inf that no "
-            message += "arithmetic made. It is screened for NaN only from now on."
-            step = self._step(call, failure)
-            self.options.emit(
-                "nanguard.warning", message, step=step, kind="inf_allowed", leaves=legal
-            )
         arrays = tuple(filter(self.options.selection.is_violated_by, failure.arrays))
         if failure.arrays and not arrays and failure.boundary is None:
             if call.skips_itself and call.lag:  # too late to take that back
@@ -306,10 +290,7 @@ class Guard:
     def _say_what_waiting_costs(self, share: float, call: Call) -> None:
         self._waiting = None
         if self.options.on_error != "skip" or isinstance(call, FusedCall):  # else it has to wait
-            option = "NANGUARD_LAG=1" if self.options.from_switch else "lag=1"
-            message = f"Waiting for each step of {self.options.name} may be costing {share:.0%} of "
-            message += f"this run's time. With {option} the host works on while the device does."
-            self.warn_once("waiting", message)
+            self.warn_once("waiting", advice(share, self.options))
 
     def _report_health(self, call: Call) -> None:
         self._health_due = time.perf_counter() + _HEALTH_INTERVAL

@@ -3,6 +3,8 @@
 import threading
 import time
 
+from nanguard._options import Options
+
 _SHORTEST_WAIT = 1e-3  # seconds. Under that the host is the limit, and `lag` helps little
 _LEAST_LOSS = 0.25  # seconds
 _LEAST_CALLS = 10
@@ -40,3 +42,11 @@ class Waiting:
                 self._since, self._lost, self._calls = now, 0.0, 0
                 return share if share > _SHARE else None
         return None
+
+
+def advice(share: float, options: Options) -> str:
+    option = "NANGUARD_LAG=1" if options.from_switch else "lag=1"
+    return (
+        f"Waiting for each step of {options.name} may be costing {share:.0%} of this run's time. "
+        f"With {option} the host works on while the device does."
+    )
