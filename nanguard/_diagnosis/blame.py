@@ -9,7 +9,8 @@ import numpy as np
 from nanguard._arrays.screening import Selection, undisturbed
 from nanguard._diagnosis import hints, kernels, origin
 from nanguard._diagnosis.budget import Budget, OutOfTime
-from nanguard._diagnosis.search import Birth, ReturnsConstant, Search
+from nanguard._diagnosis.passes import Birth
+from nanguard._diagnosis.search import ReturnsConstant, Search
 from nanguard._diagnosis.tagger import Targets
 from nanguard._errors import CannotReplay
 from nanguard._failure import Replay

@@ -13,7 +13,7 @@ import numpy as np
 from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_in_host_memory
 from nanguard._diagnosis import rules
-from nanguard._diagnosis.search import Birth, Path
+from nanguard._diagnosis.passes import Birth, Path
 from nanguard._program import source_lines
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
 from nanguard._render import strict_json, text

@@ -13,7 +13,7 @@ from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import origin
 from nanguard._diagnosis.blame import Finding, is_finite_with
 from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.search import Birth
+from nanguard._diagnosis.passes import Birth
 from nanguard._failure import Replay
 from nanguard._program import capture
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
