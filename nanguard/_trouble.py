@@ -45,6 +45,7 @@ class Contained:
 
     Args:
         loss: What the user loses if the block fails. If given, it is logged once with the reason.
+        expected: Errors that are no bug of nanguard's, because the block runs others' code.
 
     Attributes:
         reason: Why the block failed, or None if it did not.
@@ -52,8 +53,8 @@ class Contained:
 
     reason: str | None = None
 
-    def __init__(self, loss: str = "") -> None:
-        self._loss = loss
+    def __init__(self, loss: str = "", expected: type[Exception] = NanguardError) -> None:
+        self._loss, self._expected = loss, expected
 
     def __enter__(self) -> Self:
         return self
@@ -61,7 +62,7 @@ class Contained:
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
         if not isinstance(error, Exception):
             return False
-        if reraise_bugs and not isinstance(error, NanguardError | OSError):
+        if reraise_bugs and not isinstance(error, NanguardError | OSError | self._expected):
             return False
         self.reason = str(error) if isinstance(error, NanguardError) else brief(error)
         own_logger().debug("nanguard went on after an error.", exc_info=error)

@@ -9,7 +9,12 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from nanguard._trouble import Contained
+
 NamedLeaves = list[tuple[str, Any]]
+
+_NO_KEY = "[<flat index "  # how JAX names the child of a pytree that was registered without keys
+_child_names: dict[tuple[type, int], list[str]] = {}
 
 
 def named_leaves(root: str, tree: Any) -> NamedLeaves:
@@ -27,11 +32,38 @@ def _walk(root: str, tree: Any) -> Iterator[tuple[str, Any]]:
         return
     for keys, leaf in leaves:
         path = root + jax.tree_util.keystr(keys)
+        if _NO_KEY in path:
+            path = root + _with_attributes(tree, keys)
         if is_nnx_variable(leaf):  # its one child is `.value`, which users do not write
             for inner_keys, inner in jax.tree.leaves_with_path(leaf):
-                yield path + jax.tree_util.keystr(inner_keys[1:]), inner
+                yield path + _with_attributes(leaf, inner_keys, skip=1), inner
         else:
             yield path, leaf
+
+
+def _with_attributes(node: Any, keys: Sequence[Any], skip: int = 0) -> str:
+    """A path in which the children of a pytree that has no keys are named as its attributes."""
+    parts = []
+    for key in keys:
+        found, tree = children(node)
+        if isinstance(key, jax.tree_util.FlattenedIndexKey):
+            parts.append(_attributes(node, tree)[key.key])
+        else:
+            parts.append(str(key))
+        node = next(child for own, child in found if own == key)
+    return "".join(parts[skip:])
+
+
+def _attributes(node: Any, tree: PyTreeDef) -> list[str]:
+    """Where the class puts each child when it is rebuilt; failing that, the child's position."""
+    if (known := (type(node), tree.num_leaves)) not in _child_names:
+        markers = [object() for _ in range(tree.num_leaves)]
+        attributes: dict[int, str] = {}
+        with Contained(expected=Exception):  # its constructor may insist on arrays
+            rebuilt = inspect.getmembers_static(jax.tree.unflatten(tree, markers))
+            attributes = {id(value): f".{name}" for name, value in reversed(rebuilt)}
+        _child_names[known] = [attributes.get(id(x), f"[{i}]") for i, x in enumerate(markers)]
+    return _child_names[known]
 
 
 def flatten(tree: Any, *, whole_variables: bool = False) -> tuple[list[Any], PyTreeDef]:
@@ -111,7 +143,17 @@ def with_argument_leaves(
 
 def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob matches `path` or a subtree that holds it. Only `*` and `?` are special."""
-    return any(_pattern(glob).match(path) for glob in globs)
+    return any(_pattern(spelling).match(path) for g in globs for spelling in spellings(g))
+
+
+def spellings(glob: str) -> list[str]:
+    """What a glob or a stored path can mean if it names a child as JAX does: `<flat index 0>`."""
+    if not (found := re.search(r"\[?<flat index (\d+|[*?])>\]?", glob)):
+        return [glob]
+    known = (enumerate(names) for names in list(_child_names.values()))
+    fitting = {name for names in known for i, name in names if found[1] in (str(i), "*", "?")}
+    rests = spellings(glob[found.end() :])
+    return [glob[: found.start()] + name + rest for name in fitting for rest in rests]
 
 
 def matches_name(name: str, globs: Iterable[str]) -> bool:

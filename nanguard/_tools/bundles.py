@@ -120,8 +120,9 @@ class Bundle:
             )
         self._require("inputs", "")
         listed = self._manifest["inputs"] + self._manifest.get("arguments", {}).get("leaves", [])
-        saved = dict(self._named(listed))
-        for path, leaf in naming.argument_leaves(fn, example, {}):
+        leaves = naming.argument_leaves(fn, example, {})
+        saved = {path: x for stored, x in self._named(listed) for path in naming.spellings(stored)}
+        for path, leaf in leaves:
             if hasattr(leaf, "shape") and path not in saved:
                 raise UsageError(f"The bundle has no {path}. Nearest: {nearest(path, saved)}.")
             if isinstance(leaf, jax.Ref):
