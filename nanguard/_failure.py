@@ -57,6 +57,7 @@ class Failure:
         bad_inputs: The arguments that were already bad. They help to tell faults apart.
         history: For `Report.history`.
         why_not_skipped: With `on_error="skip"`, why the old state could not be put back.
+        may_have_state: False if the switch has seen that no result comes back as an argument.
     """
 
     function: str
@@ -72,6 +73,7 @@ class Failure:
     bad_inputs: tuple[str, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     why_not_skipped: str | None = None
+    may_have_state: bool = True
 
     def recounted(self) -> "Failure":
         arrays: tuple[ArraySummary, ...] = ()

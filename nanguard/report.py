@@ -10,7 +10,16 @@ from typing import Any, TypeVar
 
 from nanguard._render import page, strict_json, text
 
-__all__ = ["ArraySummary", "Frame", "Origin", "Report", "Shard", "TrailStep", "WhatIf"]
+__all__ = [
+    "ArraySummary",
+    "Frame",
+    "LibraryFrame",
+    "Origin",
+    "Report",
+    "Shard",
+    "TrailStep",
+    "WhatIf",
+]
 
 _SCHEMA = 1
 _T = TypeVar("_T")
@@ -63,11 +72,19 @@ class Frame:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class LibraryFrame(Frame):
+    """A frame inside an installed package, with the text of its line."""
+
+    source: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Origin:
     """Where the bad value was born: an operation, or the argument that `input` names.
 
     `stack` is outermost first. `values` holds the operands at element `index`, and `value` the
-    result there, with `"nan"`, `"inf"`, `"-inf"` and complex numbers as strings.
+    result there, with `"nan"`, `"inf"`, `"-inf"` and complex numbers as strings. `file` and `line`
+    are the user's; if that line calls a library, `inside` is the library's line that computes.
     """
 
     kind: str = "nan"
@@ -86,6 +103,7 @@ class Origin:
     result: ArraySummary | None = None
     values: tuple[float | str, ...] = ()
     value: str | None = None
+    inside: LibraryFrame | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,6 +136,7 @@ class Report:
     trail: tuple[TrailStep, ...] = ()
     verdict: str = "undiagnosed"
     reason: str | None = None
+    cause: str = "unknown"
     hint: str | None = None
     what_ifs: tuple[WhatIf, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)

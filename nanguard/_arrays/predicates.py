@@ -38,6 +38,14 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def is_discrete(leaf: Any) -> bool:
+    """Whether the leaf's type is integer or boolean."""
+    dtype = getattr(leaf, "dtype", None)
+    if isinstance(dtype, np.dtype):
+        return dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer)
+    return isinstance(leaf, int)
+
+
 def hides_arrays(leaf: Any) -> bool:
     """Whether it is no pytree to JAX, and yet holds float arrays or will make results later."""
     if inspect.isgenerator(leaf) or inspect.iscoroutine(leaf):

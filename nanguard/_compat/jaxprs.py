@@ -1,14 +1,16 @@
 """Reading and applying the equations of a jaxpr."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, subjaxprs
 
 from nanguard._compat import private
+from nanguard._trouble import Contained
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -60,6 +62,40 @@ def pallas_as_loop(eqn: JaxprEqn) -> tuple[ClosedJaxpr, tuple[Any, ...]]:
     run = functools.partial(interpret, **{**params, "debug": False})
     closed = jax.make_jaxpr(lambda *operands: run(*operands))(*(v.aval for v in eqn.invars))
     return closed, tuple(eqn.params["grid_mapping"].grid)
+
+
+def implementation(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """A library's own primitive, such as Lineax's solve or a sparse product, as plain JAX."""
+    name, impl = eqn.primitive.name, eqn.primitive.impl
+    if name in ("bcoo_dot_general", "bcsr_dot_general"):
+        impl = getattr(
+            sys.modules.get(f"jax.experimental.sparse.{name[:4]}"), f"_{name}_impl", impl
+        )
+    module = getattr(getattr(impl, "func", impl), "__module__", None) or ""
+    if module.startswith("jax._src") or eqn.effects:
+        return None
+
+    def run(*operands: Any) -> Any:
+        return jax.tree.leaves(impl(*operands, **eqn.params))
+
+    with Contained(expected=Exception), eqn.ctx.manager:  # it may be numpy, or anything else
+        closed = jax.make_jaxpr(run)(*(var.aval for var in eqn.invars))
+        types = [(var.aval.shape, var.aval.dtype) for var in eqn.outvars]  # type: ignore[attr-defined]
+        if types == [(x.shape, x.dtype) for x in closed.out_avals] and not _uses(closed, name):
+            return closed
+    return None
+
+
+def _uses(jaxpr: Any, name: str) -> bool:
+    jaxpr = jaxpr_parts(jaxpr)[0]
+    inner = (_uses(part, name) for part in subjaxprs(jaxpr))
+    return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(inner)
+
+
+def on_one_device(eqn: JaxprEqn) -> JaxprEqn:
+    """The equation without its mesh and shardings, to apply it to arrays from the host."""
+    params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
+    return eqn.replace(params=params, ctx=jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx)
 
 
 def call_frames(eqn: JaxprEqn) -> tuple[tuple[CodeType, int], ...]:

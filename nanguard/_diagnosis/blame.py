@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.screening import Selection, undisturbed
-from nanguard._diagnosis import hints, kernels, origin
+from nanguard._diagnosis import causes, fusion, hints, kernels, origin, trail
 from nanguard._diagnosis.budget import Budget, OutOfTime
+from nanguard._diagnosis.evidence import Evidence
+from nanguard._diagnosis.lineage import Step
 from nanguard._diagnosis.passes import Birth
+from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import ReturnsConstant, Search
-from nanguard._diagnosis.tagger import Targets
+from nanguard._diagnosis.tagger import Question, Targets
 from nanguard._errors import CannotReplay
 from nanguard._failure import Replay
 from nanguard._program.interpreter import evaluate
-from nanguard._program.ir import Op, Program, Var
-from nanguard._program.trace import Trace
 from nanguard._trouble import Contained
-from nanguard.report import Origin, TrailStep
+from nanguard.report import Frame, Origin, TrailStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +32,17 @@ class Finding:
     trail: tuple[TrailStep, ...] = ()
     hint: str | None = None
     birth: Birth | None = None
-    inf_was_given: bool = False  # it was written, or came in; no arithmetic made it
+    cause: str = "unknown"
+    is_given: bool = False  # the bad value was written, or came in; no arithmetic made it
+    could_be_meant: bool = False  # such as padding, or the log of a weight that is 0
     was_interrupted: bool = False
 
 
 _CONSTANT = Finding(
-    reason="the bad value is a constant that the function returns as it is", inf_was_given=True
+    reason="the bad value is a constant that the function returns as it is",
+    cause="bad_constant",
+    is_given=True,
+    could_be_meant=True,
 )
 
 
@@ -86,19 +92,28 @@ def confirm_repeatable(replay: Replay, selection: Selection) -> None:
         )
 
 
-def blame(replay: Replay, targets: Targets, selection: Selection, budget: Budget) -> Finding:
+def blame(
+    replay: Replay, targets: Targets, selection: Selection, budget: Budget, question: Question
+) -> Finding:
     """Find what made the targets bad."""
     if not targets:
         return _CONSTANT
     trace = replay.trace()
     legal_inf = [selection.allows_inf(path) for path in trace.input_paths]
-    search = Search(trace.for_replay, replay.values, legal_inf, targets, budget)
+    program = trace.for_replay.needed_for(targets)
+    search = Search(program, replay.values, legal_inf, targets, budget, question)
     try:
-        if birth := search.run(compiled=False):
-            return _finding(trace, search, birth)
+        if suspect := search.run():
+            recall = Recall(search, suspect)
+            if not (trace.compiled and _may_vanish(recall, suspect)):
+                return _finding(Evidence(replay.fn, trace, search, suspect, recall))
         op_by_op_fails = search.reached_target
         confirm_repeatable(replay, selection)
-        birth = search.run(compiled=True) or _with_fused_products(search)
+        search = dataclasses.replace(search, compiled=True)
+        if (birth := search.run()) is None:
+            # A probe on a product keeps it out of a fused multiply-add, so try without those.
+            search = search.asking(unprobed=("mul", "square", "integer_pow", "neg"))
+            birth = _unless_inherited(search.run())
     except ReturnsConstant:
         return _CONSTANT
     except OutOfTime as error:
@@ -107,51 +122,67 @@ def blame(replay: Replay, targets: Targets, selection: Selection, budget: Budget
         narrowed = origin.describe_focus(search.focus)
         return Finding(reason=f"diagnosis was interrupted{narrowed}", was_interrupted=True)
     if birth:
-        return dataclasses.replace(_finding(trace, search, birth), verdict="compiled_only")
+        evidence = Evidence(replay.fn, trace, search, birth, Recall(search, birth))
+        return _finding(evidence, compiled_only=not op_by_op_fails)
     if op_by_op_fails:
-        raise CannotReplay("the replays of this step disagree with each other")
+        raise CannotReplay("the replays of this step, op by op and compiled, disagree")
     if not trace.compiled:
         raise CannotReplay(
             "a replay is finite: the function may use numpy, host randomness or outside state"
         )
     reason = "the step fails each time, but is finite op by op and when compiled with probes"
-    return Finding(verdict="compiled_only", reason=reason)
+    return Finding(verdict="compiled_only", reason=reason, cause="rounding", hint=hints.ROUNDING)
 
 
-def _with_fused_products(search: Search) -> Birth | None:
-    """A probe on a product keeps it out of a fused multiply-add, so try without those."""
-    birth = search.run(compiled=True, unprobed=("mul", "square", "integer_pow", "neg"))
+def _may_vanish(recall: Recall, birth: Birth) -> bool:
+    with Contained():
+        return fusion.may_vanish(recall, birth)
+    return False
+
+
+def _unless_inherited(birth: Birth | None) -> Birth | None:
+    """With a bad operand, the real birth was at an operation that had no probe."""
     if birth is None:
         return None
     values = origin.operand_values(birth)
-    # With a bad operand, the real birth was at a product.
     is_birth = np.isfinite(values).all() if values else all(map(kernels.is_finite, birth.operands))
     return birth if is_birth else None
 
 
-def _finding(trace: Trace, search: Search, birth: Birth) -> Finding:
-    source = birth.path[-1]
-    trail = origin.trail(search.program, birth, search.targets)
-    if isinstance(source, Var):
-        found = origin.describe(birth, trace.input_paths[search.program.inputs.index(source)])
-        passed_on = origin.is_only_passed_on(search.program, birth, search.targets)
-        return Finding("input", None, found, trail, hints.for_input(found), birth, passed_on)
-    assert isinstance(source, Op)
-    found = origin.describe(birth, None)
-    hint = hints.for_constant(found) if birth.written else None
-    if not birth.written:
+def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
+    """The origin stands, whatever becomes of the search for its cause."""
+    birth, path = evidence.birth, evidence.input_path
+    found = Finding(
+        verdict="compiled_only" if compiled_only else "input" if path else "computed",
+        origin=origin.describe(birth, path),
+        birth=birth,
+        is_given=evidence.is_only_passed_on if path else birth.written,
+    )
+    if not evidence.search.question.blames_libraries:  # only `is_given` is wanted
+        return found
+    try:
         with Contained():
-            differentiated = _differentiated(trace.for_replay, source)
-            values = origin.operand_values(birth)
-            hint = hints.for_operation(found, values, birth.result.dtype, differentiated)
-    return Finding("computed", None, found, trail, hint, birth, birth.written)
+            found = dataclasses.replace(found, trail=trail.shown(birth, evidence.passage))
+            cause = "rounding" if compiled_only else causes.decide(evidence)
+            found = dataclasses.replace(found, cause=cause)
+            if cause == "integer_overflow" and evidence.wrap:
+                found = _starting_at(evidence.wrap.step, found, evidence)
+            found = dataclasses.replace(found, hint=hints.explain(cause, evidence))
+            found = dataclasses.replace(found, could_be_meant=hints.could_be_meant(cause, evidence))
+    except KeyboardInterrupt:
+        return dataclasses.replace(found, was_interrupted=True)
+    return found
 
 
-def _differentiated(program: Program, source: Op) -> frozenset[str]:
-    """The primitives whose derivative a backward operation belongs to."""
-    if not source.backward:
-        return frozenset()
-    forward = [op for op in program.walk() if not op.backward]
-    exact = [op for op in forward if op.site.calls == source.site.calls]
-    same_call = exact or [op for op in forward if op.site.user_calls == source.site.user_calls]
-    return frozenset(op.name for op in same_call)
+def _starting_at(wrap: Step, found: Finding, evidence: Evidence) -> Finding:
+    """The wrap becomes the origin, and the operation that failed the first step of the trail."""
+    element, position = wrap.element, wrap.op.outputs.index(wrap.element.atom)  # type: ignore[arg-type]
+    flat_index = int(np.ravel_multi_index(element.index, wrap.results[position].shape))
+    path = (*element.context, wrap.op)
+    birth = Birth(path, False, wrap.operands, wrap.results, position, flat_index, {})
+    frame = evidence.op.site.user_frame or Frame()
+    first = TrailStep(
+        primitive=evidence.op.name, kind=evidence.kind, file=frame.file, line=frame.line
+    )
+    wrapped = dataclasses.replace(origin.describe(birth, None), kind=evidence.kind)
+    return dataclasses.replace(found, origin=wrapped, trail=(first, *found.trail), birth=birth)

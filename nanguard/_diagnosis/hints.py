@@ -1,227 +1,329 @@
-"""The likely cause and the usual fix, from the operation at fault and its operands."""
+"""The hint for each cause: facts from the evidence, and only advice that keeps results right."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard.report import Origin
+from nanguard._diagnosis import captured, origin, zeros
+from nanguard._diagnosis.evidence import Evidence
+from nanguard._program.ir import Const
+from nanguard._render import text
 
+_Hint = Callable[[Evidence], str]
+_HINTS: dict[str, _Hint] = {}
 
-@dataclasses.dataclass(frozen=True)
-class _Fault:
-    """The facts that a hint may rest on."""
-
-    origin: Origin
-    values: Sequence[Any]  # the operands at the culprit element, if the operation is elementwise
-    dtype: Any
-    differentiated: frozenset[str]  # the forward primitives of the same call, if this is backward
-
-    @property
-    def limit(self) -> str:
-        return f"{self.dtype}'s largest value, {float(jnp.finfo(self.dtype).max):.3g}"
-
-
-_Hint = Callable[[_Fault], str | None]
-_BY_PRIMITIVE: dict[str, _Hint] = {}
-
-_DOUBLE_WHERE = (
-    "A `where` on the result does not protect the gradient: make the argument safe first, as in "
-    "`f(jnp.where(ok, x, 1.0))`."
+ROUNDING = (
+    "Compiled, operations are fused and round differently, and here that decides between a number "
+    "and NaN or Inf. Look for a difference of large or nearly equal numbers here, or before."
 )
-_DERIVATIVES = {
-    "sqrt": "The derivative of sqrt (and so of a norm or a standard deviation) is infinite at 0. "
-    "Add an epsilon under the root, as in `jnp.sqrt(jnp.sum(x * x) + 1e-12)`.",
-    "rsqrt": "The derivative of rsqrt overflows near 0. Add an epsilon to its argument.",
-    "acos": "The derivative of arccos is infinite at 1 and -1. Clip its argument inside them.",
-    "asin": "The derivative of arcsin is infinite at 1 and -1. Clip its argument inside them.",
-    "atan2": "The angle of the point (0, 0) has no derivative. " + _DOUBLE_WHERE,
-    "log": "The derivative of log is 1 / x, and x is 0. " + _DOUBLE_WHERE,
-    "pow": "A power below 1 has an infinite derivative at 0. Add an epsilon to the base.",
-    "eigh": "The derivative of eigh divides by the gaps between eigenvalues, and two are equal. "
-    "Perturb the matrix to part them, or differentiate only the eigenvalues.",
-    "svd": "The derivative of svd divides by the gaps between singular values, and two are equal "
-    "or zero. Perturb the matrix, or use `compute_uv=False`.",
+_SAFE_ARGUMENT = "`jnp.where(ok, f(jnp.where(ok, x, 1.0)), other)`"
+_LOGARITHMS = ("log", "log2", "log1p")
+_EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh")
+_FROM_LOGS = {
+    "logistic": "Take `jax.nn.log_sigmoid` of the logits instead.",
+    "cdf": "Use the distribution's `logcdf` or `logsf` instead.",
+    "softmax": "Take `jax.nn.log_softmax` of the logits instead.",
+    "sum of exp": "Take `jax.nn.logsumexp` of the exponents instead.",
+    "product": "Add the logs of the factors instead.",
+}
+_WITHOUT_SUBTRACTING = {
+    "logistic": "log(1 - sigmoid(x)) is `jax.nn.log_sigmoid(-x)`.",
+    "tanh": "log(1 - tanh(x)**2) is `2 * (jnp.log(2) - x - jax.nn.softplus(-2 * x))`.",
+    "exp": "Write 1 - exp(x) as `-jnp.expm1(x)`.",
+    "cos": "Write 1 - cos(x) as `2 * jnp.sin(x / 2)**2`.",
+    "cdf": "Use the other tail: `sf` or `logsf` in place of `cdf`.",
 }
 
 
-def for_input(origin: Origin) -> str:
-    return (
-        f"The fault is older than this call. Look at what produced {origin.input}: the data "
-        "loader, a restored checkpoint, or an earlier step that was not watched."
-    )
+def explain(cause: str, evidence: Evidence) -> str:
+    return " ".join(_HINTS[cause](evidence).split())
 
 
-def for_constant(origin: Origin) -> str:
-    if origin.kind == "inf":
-        return "This Inf is a constant that the code writes, not the result of arithmetic."
-    return (
-        "This NaN is a constant that the code writes or captures. Replace it before it is "
-        "returned, or pass `ignore=` for a leaf that holds NaN on purpose."
-    )
+def could_be_meant(cause: str, evidence: Evidence) -> bool:
+    """Whether working programs return such a value on purpose."""
+    if cause == "bad_input":
+        return evidence.kind == "inf" and evidence.is_only_passed_on
+    if cause == "library_gave_up":
+        return evidence.kind == "inf" and (_is_log_density(evidence) or not evidence.condition)
+    if cause != "pole" or evidence.op.name not in _LOGARITHMS or evidence.op.backward:
+        return cause == "bad_constant"
+    is_loss = any(not var.aval.shape for var in evidence.search.targets)
+    return not is_loss and zeros.of_zero(evidence, 0).how == "exact"
 
 
-def for_legal_inf(paths: Sequence[str]) -> str:
-    return f" If the Inf is meant to be there, pass `allow_inf={list(paths)!r}`."
-
-
-def for_operation(
-    origin: Origin, values: Sequence[Any], dtype: Any, differentiated: frozenset[str]
-) -> str:
-    fault = _Fault(origin, values, dtype, differentiated)
-    specific = _BY_PRIMITIVE.get(origin.primitive or "", lambda fault: None)
-    return _from_mask(fault) or _from_derivative(fault) or specific(fault) or _general(fault)
-
-
-def _from_mask(fault: _Fault) -> str | None:
-    has_inf = any(operand.posinf or operand.neginf for operand in fault.origin.operands)
-    if fault.origin.kind != "nan" or not (
-        np.isinf(fault.values).any() if fault.values else has_inf
-    ):
-        return None
-    if fault.origin.primitive == "sub":
-        return (
-            "Both sides are the same written Inf, as when every position of a softmax row is "
-            "masked (a padding row, say). Mask with a large finite value such as "
-            "`jnp.finfo(dtype).min`, or let each row keep one position."
-        )
-    return (
-        "A written Inf, such as a mask, became NaN here (0 * inf, or inf - inf). Apply the mask "
-        "with `jnp.where`, or use a large finite value such as `jnp.finfo(dtype).min`."
-    )
-
-
-def _from_derivative(fault: _Fault) -> str | None:
-    is_singular = 0 in fault.values or (fault.origin.primitive == "rsqrt" and fault.values)
-    if not (fault.differentiated and is_singular):
-        return None
-    known = (hint for name, hint in _DERIVATIVES.items() if name in fault.differentiated)
-    return next(known, "The derivative here divides by zero. " + _DOUBLE_WHERE)
-
-
-def _general(fault: _Fault) -> str:
-    if fault.origin.kind == "nan" and _has_inf(fault.dtype):
-        return (
-            f"{fault.origin.primitive} is not defined for these operands. Check their range "
-            "(exc.report.origin.operands), and clip or mask them first."
-        )
-    if fault.dtype.itemsize < 4:
-        remedy = "Do this part in float32, or scale the operands down first."
-    else:
-        remedy = (
-            "Values this large come from inputs that are not normalised, or from a run that is "
-            "diverging: check the data's scale, lower the learning rate, or clip gradients."
-        )
-    return f"The result of {fault.origin.primitive} is beyond {fault.limit}. {remedy}"
-
-
-def _has_inf(dtype: Any) -> bool:
-    return bool(np.isinf(np.array(math.inf).astype(dtype)))
-
-
-def _hint(names: str) -> Callable[[_Hint], _Hint]:
+def _hint(cause: str) -> Callable[[_Hint], _Hint]:
     def register(hint: _Hint) -> _Hint:
-        _BY_PRIMITIVE.update(dict.fromkeys(names.split(), hint))
+        _HINTS[cause] = hint
         return hint
 
     return register
 
 
-@_hint("div rem")
-def _division(fault: _Fault) -> str | None:
-    numerator, divisor = fault.values
-    if abs(divisor) >= float(jnp.finfo(jnp.float32).tiny):
-        return None
-    if fault.dtype == jnp.float16:
+@_hint("unknown")
+def _unknown(evidence: Evidence) -> str:
+    return f"{evidence.op.name} gave this value itself. Its operands are in report.origin.operands."
+
+
+@_hint("rounding")
+def _rounding(evidence: Evidence) -> str:
+    return ROUNDING
+
+
+@_hint("bad_input")
+def _bad_input(evidence: Evidence) -> str:
+    return f"""The fault is older than this call. Look at what produced {evidence.input_path}: the
+        data loader, a restored checkpoint, or an earlier step that was not watched."""
+
+
+@_hint("bad_constant")
+def _bad_constant(evidence: Evidence) -> str:
+    value, element = text.KINDS[evidence.kind], evidence.constant
+    if element is None or not isinstance(const := element.atom, Const) or not const.aval.shape:
+        return f"This {value} is a constant that the code writes, not the result of arithmetic."
+    name = captured.name_of(const, evidence.fn) or f"of type {text.type_name(const.aval)}"
+    count = int((~np.isfinite(np.asarray(const.value))).sum())
+    return f"""The captured array {name} holds {text.number(element.value)} at
+        {list(element.index)} ({count} of its {const.aval.size} elements are not finite). Look at
+        where it is built."""
+
+
+@_hint("mask")
+def _mask(evidence: Evidence) -> str:
+    written = evidence.constant.atom if evidence.constant else None
+    where = f" at {origin.place(written)}" if isinstance(written, Const) else ""
+    fact = f"An Inf that is written{where} became NaN here"
+    if evidence.op.name == "sub":
+        return f"""{fact}: inf - inf, as when a softmax row is masked throughout. For that, pass
+            the mask as `jax.nn.softmax(x, where=mask)`, which gives such a row zeros."""
+    if evidence.op.name == "mul":
+        return f"{fact}: 0 * inf. Choose with `jnp.where(w == 0, 0, w * x)` in place of `w * x`."
+    return f"{fact}."
+
+
+@_hint("empty_reduction")
+def _empty_reduction(evidence: Evidence) -> str:
+    fact = "A max or min over no elements is infinite."
+    if evidence.op.name.startswith("reduce_window"):
+        return f"{fact} This window holds only padding: pad by less than the window's size."
+    return f"""{fact} Here a segment or a mask selects none. Give that case its value with
+        `jnp.where(count > 0, result, 0)`."""
+
+
+@_hint("outside_domain")
+def _outside_domain(evidence: Evidence) -> str:
+    name, value = evidence.op.name, evidence.values[0]
+    if evidence.function is not None and evidence.function.name != name:
+        return f"The argument of {evidence.function.name} is outside the range where it is defined."
+    if name in ("acos", "asin", "atanh", "erf_inv"):
+        fact = f"{name} is defined from -1 to 1, and got {value:.9g}."
+        is_rounding = abs(value) - 1 <= 8 * float(jnp.finfo(evidence.dtype).eps)
+        advice = "Rounding can do that: clip with `jnp.clip(x, -1, 1)`."
+        return f"{fact} {advice}" if is_rounding and name in ("acos", "asin") else fact
+    if name not in ("sqrt", "rsqrt", "pow", *_LOGARITHMS):
+        return f"{name} is not defined at {', '.join(map(text.number, evidence.values))}."
+    story = zeros.of_negative(evidence, 0)
+    what = "A fractional power" if name == "pow" else name
+    fact = f"{what} is not defined for {text.number(value)}. {story.sentence}"
+    if story.how != "cancellation" or name == "log1p":
+        return fact
+    clamp = "" if name != "sqrt" else " If 0 is close enough, use `jnp.maximum(x, 0)`."
+    return f"{fact} Subtract before squaring, as `jnp.var` does.{clamp}"
+
+
+@_hint("pole")
+def _pole(evidence: Evidence) -> str:
+    name, values = evidence.op.name, evidence.values
+    position = 1 if name in ("div", "rem") else 0
+    if values[position] != 0 and evidence.is_zero(values[position]):
+        return f"{text.number(values[position])} is subnormal, and XLA reads that as 0."
+    if values[position] != 0:
+        return f"{name} is infinite at {text.number(values[position])}. {_limit(evidence)}"
+    function = evidence.function.name if evidence.function else name
+    story = zeros.of_zero(evidence, position)
+    if function in _LOGARITHMS:
+        return f"This is the log of 0. {story.sentence} {_for_log(evidence, story)}"
+    fact = "This is 0 / 0." if values == [0, 0] else "This divides by 0."
+    return f"{fact} {story.sentence} {_for_division(evidence, story)}"
+
+
+def _limit(evidence: Evidence) -> str:
+    """For an argument of 1 or -1 that is only a rounded one."""
+    for step in evidence.chain(0).steps[:4] if abs(evidence.values[0]) == 1 else ():
+        if step.op.name in ("logistic", "tanh", "erf"):
+            return f"Rounding made it so at {origin.place(step.op)}: {zeros.equation(step)}."
+    return ""
+
+
+def _for_log(evidence: Evidence, story: zeros.Story) -> str:
+    maker = evidence.nan_maker
+    if story.how == "cancellation":
+        advice = _WITHOUT_SUBTRACTING.get(story.through[0], "")
+        return f"{advice} An epsilon would not bring the lost digits back."
+    if story.how == "exact" and maker is not None and maker.name == "mul" and not maker.backward:
+        return "For p * log(q), `jax.scipy.special.xlogy(p, q)` gives 0 where p is 0."
+    if story.how != "underflow":
+        return ""
+    source = story.through[-1]
+    if source in ("exp", "div") and "div" in story.through:
+        source = "softmax" if "exp" in story.through else source
+    elif source == "exp" and "reduce_sum" in story.through:
+        source = "sum of exp"
+    elif source in ("mul", "reduce_prod", "cumprod"):
+        source = "product"
+    advice = _FROM_LOGS.get(source, "Work with logs from there on.")
+    return f"{advice} An epsilon would change the result."
+
+
+def _for_division(evidence: Evidence, story: zeros.Story) -> str:
+    if story.how == "cancellation" and story.through[0] in ("exp", "cos", "cdf"):
+        return _WITHOUT_SUBTRACTING[story.through[0]]
+    if story.how == "underflow" and story.through[-1] == "exp" and "reduce_sum" in story.through:
+        return "Normalise once, from the exponents: `jax.nn.softmax(logits, where=mask)`."
+    is_users = evidence.op.site.inside is None and evidence.function is None
+    if story.how in ("exact", "difference") and evidence.values == [0, 0] and is_users:
+        return "If the result should be 0 then, divide by `jnp.where(d == 0, 1, d)`."
+    return ""
+
+
+@_hint("singular_derivative")
+def _singular_derivative(evidence: Evidence) -> str:
+    if (function := evidence.function) is None:
+        return "A derivative rule divides by 0 here. If it is a custom one, it needs that case."
+    name = function.name
+    if name in ("eig", "eigh", "svd"):
+        values = "singular values" if name == "svd" else "eigenvalues"
+        return f"""The derivative of {name}'s vectors divides by the gaps between {values}, and one
+            gap or value is 0. A second derivative of the {values} needs it too. Where a function
+            can be written without the decomposition, as with `trace` or `slogdet`, do that."""
+    if name == "qr":
+        return "The derivative of qr needs a matrix of full rank, and this one is singular."
+    if name == "pow" and evidence.op.name == "log":
+        return "The derivative of a power by its exponent needs the log of the base, here negative."
+    position = -1 if evidence.op.name == "div" else 0
+    if (value := evidence.values[position]) != 0:
+        floor = evidence.chain(position).given
+        fact = f"The derivative of {name} is beyond {evidence.dtype} at {text.number(value)}."
+        if not (floor and isinstance(floor.atom, Const) and floor.value == value):
+            return fact
+        enough = math.sqrt(float(jnp.finfo(evidence.dtype).tiny))
+        return f"""{fact} That is the floor at {origin.place(floor.atom)}: enough for the value, and
+            too small for its derivative. One of {10 ** math.ceil(math.log10(enough)):g} is safe."""
+    point = {"acos": "1 and -1", "asin": "1 and -1", "acosh": "1", "atan2": "(0, 0)"}.get(name, "0")
+    kin = " (and so of a norm or a standard deviation)" if name == "sqrt" else ""
+    return f"""At {point} the value is finite, but the derivative of {name}{kin} is not. To get a
+        gradient of 0 there, and the same values, keep that point out of the function:
+        {_SAFE_ARGUMENT.replace("1.0", "0.5" if name in ("acos", "asin") else "2.0")}."""
+
+
+@_hint("masked_gradient")
+def _masked_gradient(evidence: Evidence) -> str:
+    assert evidence.where is not None
+    fact = f"""The `where` at {origin.place(evidence.where)} discards this element, but the gradient
+        still passes through it, and its zero cotangent times NaN or Inf is NaN."""
+    if evidence.is_input:
+        return f"""{fact} Replace the bad elements of {evidence.input_path} before any arithmetic,
+            with `jnp.where(ok, x, 0)`, and keep the mask."""
+    return f"{fact} Make the argument safe too, with a second `where`: {_SAFE_ARGUMENT}."
+
+
+@_hint("overflow")
+def _overflow(evidence: Evidence) -> str:
+    op, largest = evidence.op, float(jnp.finfo(evidence.dtype).max)
+    later = [x for x, _ in evidence.passage]
+    if op.name in _EXPONENTIALS and not isinstance(evidence.values[0], complex):
+        bound = math.log(largest, 2 if op.name == "exp2" else math.e)
+        fact = f"{op.name} overflows {evidence.dtype} above about {bound:.1f}."
+        return f"{fact} {_for_exponential(evidence) if op.name == 'exp' else ''}"
+    sums = "" if evidence.values else ", or a partial sum,"
+    fact = f"The result{sums} is beyond {evidence.dtype}'s largest value, {largest:.3g}."
+    if op.name == "convert_element_type":
+        no_inf = "The format has no Inf, so it gives NaN." if evidence.kind == "nan" else ""
+        return f"{fact} {no_inf} Divide by a scale before the cast, and multiply by it afterwards."
+    is_square = op.name in ("square", "integer_pow") or len(set(op.inputs)) < len(op.inputs)
+    if is_square and any(x.name in ("sqrt", "rsqrt") for x in later[:6]):
         return (
-            "The divisor is 0. In float16 anything below 6e-8 is 0, an epsilon of 1e-8 too. Use "
-            "float32 here, or an epsilon of 1e-4."
+            f"{fact} It is squared for a root: divide by `jnp.abs(x).max()` first, and scale back."
         )
-    if numerator == 0:
-        return (
-            "This is 0 / 0, as in a mean over an empty mask, or normalising something constant. "
-            "Add an epsilon to the divisor, or bound it with `jnp.maximum`."
-        )
-    return "The divisor is 0. Add an epsilon to it, or bound it with `jnp.maximum`."
+    if op.site.on_cotangents and any(isinstance(step, int) for step in evidence.birth.path):
+        return f"{fact} This is a cotangent on its way back through a loop."
+    return fact
 
 
-@_hint("log log2 log1p")
-def _logarithm(fault: _Fault) -> str:
-    edge = -1 if fault.origin.primitive == "log1p" else 0
-    if fault.origin.kind == "nan":
-        return f"The argument is below {edge}. Find out why, or bound it with `jnp.maximum`."
-    return (
-        "This is the log of 0, often a probability that underflowed. Use `jax.nn.log_softmax` or "
-        "`log_sigmoid` on the logits, `jax.scipy.special.xlogy` for p * log(p), or add an epsilon."
-    )
+def _for_exponential(evidence: Evidence) -> str:
+    own = evidence.op.site.outside_jax
+    later = [x for x, _ in evidence.passage if x.name not in ("broadcast_in_dim", "reshape")]
+    names, maker = [x.name for x in later], evidence.nan_maker
+    if (
+        evidence.op.site.inside
+        or evidence.op.backward
+        or any(x.site.outside_jax == own for x in later[:1])
+    ):
+        return ""
+    if names[:1] == ["log1p"] or names[:2] == ["add", "log"]:
+        return "log(1 + exp(x)) is `jax.nn.softplus(x)`."
+    if names[:2] == ["reduce_sum", "log"]:
+        return "Use `jax.nn.logsumexp`, which subtracts the maximum first."
+    if maker is not None and maker.name == "div" and not maker.backward and maker in later[:3]:
+        return "For a ratio of exponentials use `jax.nn.softmax` or `jax.nn.sigmoid`."
+    if maker is not None and maker.name == "mul" and not maker.backward and maker is later[0]:
+        return f"""It is multiplied by 0 at {origin.place(maker)}. Mask the exponent instead:
+            `jnp.exp(jnp.where(mask, x, -jnp.inf))`."""
+    return ""
 
 
-@_hint("sqrt rsqrt")
-def _root(fault: _Fault) -> str:
-    if fault.origin.kind == "inf":
-        return "This is 1 / sqrt(0). Add an epsilon that the dtype can hold to the argument."
-    return (
-        f"The argument is negative ({fault.values[0]:.3g}). If rounding did that, as it can to "
-        "E[x^2] - E[x]^2, clamp it with `jnp.maximum(x, 0)`."
-    )
+@_hint("integer_overflow")
+def _integer_overflow(evidence: Evidence) -> str:
+    assert evidence.wrap is not None
+    step = evidence.wrap.step
+    return f"""The true result, about {evidence.wrap.true:.4g}, does not fit {step.results[0].dtype}
+        and wrapped to {step.element.value}, on which {evidence.op.name} failed. Convert to a float
+        or a wider integer before this line."""
 
 
-@_hint("exp exp2 expm1 sinh cosh")
-def _exponential(fault: _Fault) -> str:
-    base = 2 if fault.origin.primitive == "exp2" else math.e
-    largest = math.log(float(jnp.finfo(fault.dtype).max), base)
-    return (
-        f"{fault.origin.primitive} overflows {fault.dtype} above about {largest:.1f}. Subtract "
-        "the maximum first (`jax.nn.softmax` and `logsumexp` do), or clip the argument."
-    )
+@_hint("index_out_of_range")
+def _index_out_of_range(evidence: Evidence) -> str:
+    assert evidence.stray_index is not None
+    index, axis = evidence.stray_index
+    size = evidence.op.inputs[0].aval.shape[axis]
+    which = f"The index {index.value}" if index.value >= 0 else "A negative index"
+    return f"""{which} is out of range for an axis of size {size}, and the lookup fills in NaN.
+        Correct the indices or the table's size: clipping would read the wrong entry."""
 
 
-@_hint("pow integer_pow")
-def _power(fault: _Fault) -> str | None:
-    if fault.values[0] == 0:
-        return "A negative power of 0 divides by zero. Add an epsilon to the base."
-    if fault.origin.kind == "nan":
-        return "A negative base has no fractional power. Clamp the base, or raise its magnitude."
-    return None
+@_hint("singular_matrix")
+def _singular_matrix(evidence: Evidence) -> str:
+    if evidence.op.name in _LOGARITHMS:
+        return "The matrix is singular, so the log of its determinant is infinite."
+    if evidence.op.name != "cholesky":
+        return """The matrix is singular. If the solution of least norm is what you want, use
+            `jnp.linalg.lstsq` or `pinv`."""
+    fact = "The matrix is not positive definite"
+    if evidence.matrix is None:
+        return f"{fact}."
+    low, *_, high = np.linalg.eigvalsh(evidence.matrix)[[0, -1]]
+    noise = len(evidence.matrix) * float(jnp.finfo(evidence.dtype).eps) * abs(high)
+    fact += f": its eigenvalues run from {low:.3g} to {high:.3g}."
+    if low < -noise or high <= 0:
+        return f"{fact} That is more than rounding, so look at how it is built."
+    return f"""{fact} It is singular to {evidence.dtype}'s precision. Adding {2 * noise:.1g} to its
+        diagonal, in all, changes it by no more than rounding does."""
 
 
-@_hint("acos asin atanh erf_inv")
-def _inverse(fault: _Fault) -> str:
-    return (
-        f"{fault.origin.primitive} needs an argument inside (-1, 1), and got {fault.values[0]!r}. "
-        "Clip it to a little inside that range."
-    )
+@_hint("library_gave_up")
+def _library_gave_up(evidence: Evidence) -> str:
+    test, called = evidence.condition, evidence.op.site.library_calls[-1:]
+    name = called[0][0].co_name if called else "The library"
+    fact = f"{name} writes this {text.KINDS[evidence.kind]} itself"
+    if test is None:
+        return f"{fact}."
+    frame = test.op.site.inside
+    line = f", in `{frame.source}`" if frame and frame.source else ""
+    comparison, _, outcome = zeros.equation(test).rpartition(" = ")
+    return f"{fact}, because {comparison} is {outcome.lower()}{line}."
 
 
-@_hint("convert_element_type")
-def _cast(fault: _Fault) -> str:
-    no_inf = "" if _has_inf(fault.dtype) else " The format has no Inf, so it overflows to NaN."
-    return f"The value is beyond {fault.limit}.{no_inf} Scale or clip it before the cast."
-
-
-@_hint("gather")
-def _lookup(fault: _Fault) -> str:
-    table, indices = fault.origin.operands[:2]
-    return (
-        f"An index is out of range, which fills the result with NaN: the indices run from "
-        f"{indices.min:g} to {indices.max:g}, and the array has shape {table.shape}."
-    )
-
-
-@_hint("cholesky")
-def _cholesky(fault: _Fault) -> str:
-    return (
-        "The matrix is not positive definite. Add more jitter to its diagonal, work in float64, "
-        "or build it as `a @ a.T`."
-    )
-
-
-@_hint("triangular_solve lu")
-def _solve(fault: _Fault) -> str:
-    return (
-        "The matrix is singular, or nearly so. Add a ridge to its diagonal, or use "
-        "`jnp.linalg.lstsq` or `pinv`."
-    )
+def _is_log_density(evidence: Evidence) -> bool:
+    names = (code.co_name for code, _ in evidence.op.site.library_calls)
+    return any(name.startswith(("logp", "log_prob", "log_softmax")) for name in names)

@@ -10,10 +10,10 @@ import jaxlib
 from nanguard._arrays import statistics
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._diagnosis import exhibits, hints, what_ifs
+from nanguard._diagnosis import exhibits, ways_out, what_ifs
 from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
 from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.tagger import Targets
+from nanguard._diagnosis.tagger import Question, Targets
 from nanguard._errors import CannotReplay
 from nanguard._failure import Failure, Replay
 from nanguard._inline.check import join
@@ -54,14 +54,15 @@ def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any],
     """The report, the operands of the operation that it blames, and whether Ctrl-C cut it short."""
     if failure.assertion is not None:
         return undiagnosed(failure, None), [], False
-    investigation = _Investigation(failure, options)
+    investigation = _Investigation(failure, options, Question())
     with Budget(options.diagnose_timeout).announced(failure.function):
         finding = explain(investigation.find)
     report = dataclasses.replace(
         undiagnosed(investigation.failure, finding.reason),
         origin=finding.origin,
         trail=finding.trail,
-        hint=investigation.hint(finding).strip() or None,
+        cause=finding.cause,
+        hint=investigation.hint(finding) or None,
         what_ifs=tuple(investigation.tried),
     )
     if investigation.failure.assertion is None:
@@ -75,12 +76,13 @@ def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any],
 
 def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
     """If no arithmetic made the array's Inf: its path, and that of the argument it came from."""
-    investigation = _Investigation(dataclasses.replace(failure, arrays=(array,)), options)
+    failure = dataclasses.replace(failure, arrays=(array,))
+    investigation = _Investigation(failure, options, Question(blames_libraries=False))
     finding = explain(lambda: investigation.of_outputs(failure.recover()))
     if finding.was_interrupted:
         raise KeyboardInterrupt
     source = [finding.origin.input] if finding.origin and finding.origin.input else []
-    return [array.path, *source] if finding.inf_was_given else []
+    return [array.path, *source] if finding.is_given else []
 
 
 class _Investigation:
@@ -91,16 +93,15 @@ class _Investigation:
         tried: The what-ifs that ran.
     """
 
-    def __init__(self, failure: Failure, options: Options) -> None:
-        self.failure, self.options = failure, options
+    def __init__(self, failure: Failure, options: Options, question: Question) -> None:
+        self.failure, self.options, self.question = failure, options, question
         self.budget = Budget(options.diagnose_timeout)
         self.tried: list[WhatIf] = []
-        self.inputs_are_exact = True
+        self.replay: Replay | None = None
 
     def find(self) -> Finding:
         self.failure = self.failure.recounted()
-        replay = self.failure.recover()
-        self.inputs_are_exact = replay.inputs_are_exact
+        self.replay = replay = self.failure.recover()
         # Rewinding also saves the user's state, so the time starts after it.
         self.budget = Budget(self.options.diagnose_timeout)
         if self.failure.boundary is not None:
@@ -110,7 +111,7 @@ class _Investigation:
             raise CannotReplay("the bad outputs were gone when the screen was read")
         finding = self.of_outputs(replay)
         # After a late skip the run's own state is on the device too, and a third may not fit.
-        if self.options.on_error == "skip" and self.options.lag:
+        if finding.was_interrupted or (self.options.on_error == "skip" and self.options.lag):
             return finding
         try:
             self.tried = what_ifs.run(replay, self.options.selection, finding, self.budget)
@@ -172,17 +173,13 @@ class _Investigation:
         self.failure = dataclasses.replace(self.failure, **facts)
 
     def _blame(self, replay: Replay, targets: Targets) -> Finding:
-        return blame(replay, targets, self.options.selection, self.budget)
+        return blame(replay, targets, self.options.selection, self.budget, self.question)
 
     def hint(self, finding: Finding) -> str:
-        hint, arrays = finding.hint or "", self.failure.arrays
-        paths = [array.path for array in arrays]
-        only_inf = arrays and not any(array.nan for array in arrays)
-        if finding.inf_was_given and only_inf and self.failure.boundary is None:
-            hint += hints.for_legal_inf(paths)
-        if not self.inputs_are_exact:
-            hint += f" {INEXACT}"
-        if self.options.from_switch:
-            leaves = f' or NANGUARD_IGNORE="{",".join(paths)}"' if 0 < len(paths) <= 3 else ""
-            hint += f' To silence this report, set NANGUARD_EXCLUDE="{self.options.name}"{leaves}.'
-        return hint
+        parts = [finding.hint]
+        if any(what_if.finite and what_if.change == what_ifs.IN_FLOAT32 for what_if in self.tried):
+            parts.append("Computing this part in float32 avoids it.")
+        if self.failure.boundary is None and self.failure.arrays and self.replay:
+            parts += ways_out.offered(finding, self.failure, self.replay, self.options)
+        parts.append(None if self.replay is None or self.replay.inputs_are_exact else INEXACT)
+        return " ".join(filter(None, parts))

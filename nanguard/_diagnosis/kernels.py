@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays.predicates import is_in_host_memory, is_inexact
+from nanguard._arrays.predicates import is_discrete, is_in_host_memory, is_inexact
 from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import rules, tagger, tags
 from nanguard._program.interpreter import Tagged
-from nanguard._program.ir import Op
+from nanguard._program.ir import Atom, Op, Var
 
 _SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
 
@@ -39,22 +39,28 @@ class _Kernels(NamedTuple):
 
 def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], list[Any]]:
     """As `tagger.apply`, and each result's `tags.least`. Finite results get no tags."""
-    kernels = _kernels(_function(op))
-    values = kernels.results([x.value for x in inputs])
-    tainted = any(x.tag is not None for x in inputs)
-    if not (tainted or tagger.can_give_birth(op)) or all(
-        map(is_finite, filter(is_inexact, values))
+    values = _kernels(_function(op)).results([x.value for x in inputs])
+    known = [x for x in inputs if x.tag is not None]
+    may_decide = known and any(map(is_discrete, values))
+    if not may_decide and (
+        not (known or tagger.can_give_birth(op)) or all(map(is_finite, filter(is_inexact, values)))
     ):
         return [Tagged(value) for value in values], []
-    known = [x.tag for x in inputs if x.tag is not None]
-    if not tainted and op.name != "gather":
-        inherited = [tags.CLEAN] * len(values)
-    elif rules.blends_elementwise(op.name) and all(map(_suits_numpy, known)):
-        inherited = [functools.reduce(np.minimum, map(np.asarray, known))]
+    is_simple = not may_decide and all(is_inexact(x.value) and _suits_numpy(x.tag) for x in known)
+    found: Sequence[Any]
+    if not known and op.name != "gather":
+        found = [tags.CLEAN] * len(values)
+    elif rules.blends_elementwise(op) and is_simple:
+        found = [functools.reduce(np.minimum, (np.asarray(x.tag) for x in known))]
     else:
-        inherited = kernels.inherited(list(inputs), values)
-    tagged = [_tagged(*pair, label) for pair in zip(values, inherited, strict=True)]
+        found = inherited(op, inputs, values)
+    tagged = [_tagged(*pair, label) for pair in zip(values, found, strict=True)]
     return [x for x, _ in tagged], [least for _, least in tagged]
+
+
+def inherited(op: Op, inputs: Sequence[Tagged], results: list[Any]) -> Sequence[Any]:
+    """As `rules.inherited`."""
+    return _kernels(_function(op)).inherited(list(inputs), results)  # type: ignore[no-any-return]
 
 
 def is_finite(value: Any) -> bool:
@@ -68,12 +74,14 @@ def least(tag: Any) -> np.ndarray:
 
 
 def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]:
-    if not is_inexact(value):
+    if not rules.takes_tags(value):
         return Tagged(value), np.full(2, tags.CLEAN)
-    if _suits_numpy(value) and _suits_numpy(inherited):
+    if not (_suits_numpy(value) and _suits_numpy(inherited)):
+        tag = _tag_on_device(label, value, inherited)
+    elif is_inexact(value):
         tag = tags.of_result(np.asarray(value), np.asarray(inherited), label, np)
     else:
-        tag = _of_result(value, inherited, label)
+        tag = np.broadcast_to(np.asarray(inherited), value.shape)
     return Tagged(value, tag), least(tag)
 
 
@@ -82,23 +90,24 @@ def _suits_numpy(array: Any) -> bool:
 
 
 _least = jax.jit(tags.least)
-_of_result = jax.jit(tags.of_result)
+_tag_on_device = jax.jit(lambda *args: tagger.tagged(*args).tag)
 _all_finite = jax.jit(lambda value: jnp.isfinite(value).all())
 
 
 def _function(op: Op) -> _Function:
     is_small = all(getattr(x.aval, "size", 0) <= _SMALL for x in (*op.inputs, *op.outputs))
-    key = jaxprs.equation_key(op.eqn), op.substitute
+    key: Any = jaxprs.equation_key(op.eqn), op.substitute, len(op.inputs)
     try:
         hash(key)
     except TypeError:
-        return _Function(op, is_small, op)
-    return _Function(key, is_small, op)
+        key = op.outputs[0], op.substitute
+    unknown: list[Atom] = [Var(atom.aval) for atom in op.inputs]  # or constants would stay alive
+    return _Function(key, is_small, dataclasses.replace(op, inputs=unknown))
 
 
 @functools.lru_cache(maxsize=512)
 def _kernels(function: _Function) -> _Kernels:
-    op = dataclasses.replace(function.op, inputs=[])  # or the cache would keep constants alive
+    op = function.op
     hasty = function.is_small and jax.default_backend() == "cpu"
     jit = functools.partial(
         jits.plain_jit, compiler_options={"xla_backend_optimization_level": 0} if hasty else None

@@ -1,9 +1,7 @@
-"""Describes a birth in the report's terms: the origin, and the trail from it."""
+"""Describes a birth in the report's terms: its origin."""
 
-import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +13,9 @@ from nanguard._arrays.predicates import is_in_host_memory
 from nanguard._diagnosis import rules
 from nanguard._diagnosis.passes import Birth, Path
 from nanguard._program import source_lines
-from nanguard._program.ir import Atom, Loop, Op, Program, Var
+from nanguard._program.ir import Const, Loop, Op
 from nanguard._render import strict_json, text
-from nanguard.report import Frame, Origin, TrailStep
-
-_TRAIL_LENGTH = 5
+from nanguard.report import Frame, Origin
 
 
 def describe(birth: Birth, input_path: str | None) -> Origin:
@@ -47,7 +43,17 @@ def describe(birth: Birth, input_path: str | None) -> Origin:
         result=result,
         values=tuple(strict_json.strict(operand_values(birth))),
         value=value,
+        inside=op.site.inside,
     )
+
+
+def place(source: Op | Const) -> str:
+    """The user's line, and the library's if it is not JAX."""
+    frame, inside = source.site.user_frame or Frame(), source.site.inside
+    line = text.place(frame.file, frame.line)
+    if inside is None or source_lines.is_jax_file(inside.file):
+        return line
+    return f"{line} (inside {text.place(inside.file, inside.line)})"
 
 
 def describe_focus(focus: Path) -> str:
@@ -64,7 +70,7 @@ def describe_focus(focus: Path) -> str:
 def operand_values(birth: Birth) -> list[Any]:
     """The operands at the culprit element, where the operation is elementwise."""
     op = birth.path[-1]
-    if not (isinstance(op, Op) and rules.is_elementwise(op.name)):
+    if not (isinstance(op, Op) and rules.is_elementwise(op)):
         return []
     return [
         element(
@@ -102,58 +108,5 @@ def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None
     return tuple(iterations), grid_index
 
 
-def trail(program: Program, birth: Birth, targets: Collection[Var]) -> tuple[TrailStep, ...]:
-    """The lines from the birth to a target: the first few, each change of kind, and the last."""
-    steps: list[TrailStep] = []
-    last = birth.path[-1]
-    previous = last.site.user_frame if isinstance(last, Op) else None
-    kind = kind_of(birth)
-    for op, var in _chain(program, birth.path, birth, targets):
-        frame = op.site.user_frame or Frame()
-        changes = birth.carriers[var] != kind
-        if changes or not (frame == previous or rules.only_moves_data(op.name)):
-            previous, kind = frame, birth.carriers[var]
-            step = TrailStep(primitive=op.name, kind=kind, file=frame.file, line=frame.line)
-            if len(steps) == _TRAIL_LENGTH:
-                del steps[-2 if steps[-1].kind != steps[-2].kind else -1]
-            steps.append(step)
-    return tuple(steps)
-
-
-def is_only_passed_on(program: Program, birth: Birth, targets: Collection[Var]) -> bool:
-    """Whether the value reaches its target by being copied or chosen, with no arithmetic."""
-    choosing = ("min", "max", "reduce_min", "reduce_max", "gather", "scatter", "sort", "top_k")
-    return all(
-        op.programs
-        or rules.only_moves_data(op.name)
-        or op.name in (*choosing, "convert_element_type")
-        for op, _ in _chain(program, birth.path, birth, targets)
-    )
-
-
 def kind_of(birth: Birth) -> str:
     return "nan" if np.isnan(element(birth.result, birth.index)) else "inf"
-
-
-def _chain(
-    program: Program, path: Path, birth: Birth, targets: Collection[Var]
-) -> list[tuple[Op, Var]]:
-    """Walk back from a target or output along the values that hold the birth's descendants."""
-    producers: dict[Atom, Op] = {var: op for op in program.ops for var in op.outputs}
-    first_carrier = functools.partial(_first_carrier, birth)
-    var = first_carrier([v for v in producers if v in targets] + program.outputs)
-    chain = []
-    while var in producers and producers[var] is not path[0]:
-        chain.append((producers[var], var))
-        var = first_carrier(producers[var].inputs)
-    head, *rest = path
-    if not (isinstance(head, Op) and rest):
-        return chain[::-1]
-    arm = rest.pop(0) if isinstance(rest[0], int) else 0
-    inner = head.body if isinstance(head, Loop) else head.programs[arm]  # type: ignore[index]
-    return _chain(inner, tuple(rest), birth, targets) + chain[::-1]
-
-
-def _first_carrier(birth: Birth, atoms: Sequence[Atom]) -> Any:
-    carriers = [atom for atom in atoms if isinstance(atom, Var) and atom in birth.carriers]
-    return min(carriers, key=lambda var: birth.carriers[var] != "nan", default=None)

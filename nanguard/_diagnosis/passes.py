@@ -7,8 +7,8 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
 from nanguard._diagnosis import kernels, rules, tags
-from nanguard._diagnosis.tagger import Tagger, Targets
+from nanguard._diagnosis.tagger import Question, Tagger, Targets, picked_by
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import ENDLESS, Progress, Tagged
 from nanguard._program.ir import Branch, Loop, Mapped, Op, Var
@@ -32,13 +32,26 @@ if TYPE_CHECKING:
 Path = tuple[Op | Var | int, ...]
 
 _COMPILED_WHILE_LABELS = 1 << 20  # a compiled pass cannot wait to see how long a `while` runs
-_ELEMENTS = int(tags.ELSEWHERE) // 2  # half the labels for each kind
+_SECOND_KIND = 1 << 27  # added to the labels of elements whose kind, NaN or Inf, ranks second
 _CHUNKS = 16  # a scan runs in parts, so that Ctrl-C and the timeout can end it
 _LONGEST_WHILE_CHUNK = 1024
 
 
-class _Decided(Exception):
+class Decided(Exception):
     """Nothing that is left to run can change which birth wins."""
+
+
+class Blocks(NamedTuple):
+    """How the focus's elements get labels: `count` runs of `size` elements, from `start` on."""
+
+    start: Any
+    size: Any
+    count: Any
+
+    def narrowed(self, label: int) -> Blocks:
+        """The block with this label, divided again."""
+        start = self.start + label % _SECOND_KIND * self.size
+        return Blocks(start, math.ceil(self.size / self.count), self.count)
 
 
 @dataclasses.dataclass
@@ -48,9 +61,14 @@ class Birth:
     path: Path
     written: bool
     operands: list[Any]
-    result: Any
+    results: list[Any]
+    position: int  # which of the results holds it
     flat_index: int
     carriers: dict[Var, str]  # the values that hold its descendants, as "nan" or "inf"
+
+    @property
+    def result(self) -> Any:
+        return self.results[self.position]
 
     @property
     def index(self) -> tuple[int, ...]:
@@ -65,11 +83,11 @@ class Pass(Tagger):
     that iteration, and finds the `log`. The third labels the elements of its result.
     """
 
-    def __init__(self, search: Search, unprobed: Collection[str]) -> None:
-        super().__init__(search.targets, unprobed=unprobed)
+    def __init__(self, search: Search, focus: Path, blocks: Blocks | None = None) -> None:
+        super().__init__(search.targets, search.question)
         self.search = search
-        self.focus = search.focus
-        self.labels_elements = bool(self.focus) and not isinstance(self.focus[-1], int)
+        self.focus = focus
+        self.blocks = blocks  # set if the focus is one operation or input
         self.eager = True
         self.path: Path = ()
         self.device_axes: tuple[Any, ...] = ()
@@ -80,13 +98,13 @@ class Pass(Tagger):
         # A live value that holds an earlier birth than the best so far.
         self.earlier_birth: Any = None
 
-    def run_eagerly(self) -> int:
-        with contextlib.suppress(_Decided):
-            self.run_program(self.search.inputs)
-        return int(self.state)
-
-    def run_compiled(self) -> int:
-        self.staged(self.run_program, self.search.inputs)
+    def winner(self) -> int:
+        """Run the program, and return the best tag that reaches a target."""
+        if self.search.compiled:
+            self.staged(self.run_program, self.search.inputs)
+        else:
+            with contextlib.suppress(Decided):
+                self.run_program(self.search.inputs)
         return int(self.state)
 
     def run_program(self, values: Sequence[Any]) -> None:
@@ -116,7 +134,7 @@ class Pass(Tagger):
             outer = self.least, self.captured
             self.least, self.captured = {}, None
             result = fn(*args)
-            new[:] = self.least if self.labels_elements else []
+            new[:] = self.least if self.blocks else []
             noted = [self.least[var] for var in new], self.captured
             self.least, self.captured = outer
             return result, noted
@@ -134,7 +152,7 @@ class Pass(Tagger):
         if path[: len(self.focus)] != self.focus:
             return tags.ELSEWHERE, tags.DTYPE(0)
         first, self.next_label = self.next_label, self.next_label + count
-        if self.next_label >= tags.ELSEWHERE:
+        if self.next_label >= tags.UNSURE:
             raise CannotReplay("the step has too many loop iterations to tell apart")
         self.units.append((first, path))
         return tags.DTYPE(first), tags.DTYPE(1)
@@ -157,7 +175,8 @@ class Pass(Tagger):
     # Evaluation
 
     def argument(self, var: Var, value: Any, inf_is_legal: bool) -> Tagged:
-        if not is_inexact(var.aval) or (self.eager and kernels.is_finite(value)):
+        is_source = is_inexact(var.aval) and self.question.births != "cotangent"
+        if not is_source or (self.eager and kernels.is_finite(value)):
             return Tagged(value)
         tag = tags.of_source(value, self.claim((var,), 1)[0])
         if inf_is_legal:
@@ -169,7 +188,7 @@ class Pass(Tagger):
         if self.eager:
             self.search.budget.check()
             if not self.path and self.is_decided(op):
-                raise _Decided
+                raise Decided
         return super().step(op, inputs)
 
     def is_decided(self, next_op: Op) -> bool:
@@ -177,9 +196,9 @@ class Pass(Tagger):
 
         With a bad loss, this spares the whole backward pass.
         """
-        if self.state >= tags.ELSEWHERE:
+        if self.state >= tags.UNSURE:
             return False
-        if self.labels_elements:  # any element that arrives will do
+        if self.blocks:  # any element that arrives will do
             return True
         position, last_use = self.search.positions[next_op], self.search.last_use
         if last_use.get(self.earlier_birth, -1) < position:
@@ -193,28 +212,31 @@ class Pass(Tagger):
         if op.is_fatal_check:
             return []
         path = (*self.path, op)
-        label = self.claim(path, 1)[0]
+        inputs, label = self.prepared(op, inputs, self.claim(path, 1)[0])
         if self.eager:
             results, least = kernels.apply(op, inputs, label)
         else:
             results, least = self.apply(op, inputs, label), []
-        if path != self.focus:  # the focus gets other tags below, one for each element
+        if (
+            path != self.focus or not self.blocks
+        ):  # the focus gets other tags below, one for each element
             self.least.update(zip(op.outputs, least, strict=False))
             return results
         # Within one solve or factorisation, the Inf came before the NaN.
-        return self.label_elements(inputs, results, not rules.is_elementwise(op.name))
+        return self.label_elements(inputs, results, not rules.is_elementwise(op))
 
     def label_elements(
         self, inputs: list[Tagged], results: list[Tagged], inf_first: bool
     ) -> list[Tagged]:
-        """Replace the focus's one label, which is 0, with a label for each element."""
+        """Replace the focus's one label, which is 0, with a label for each block of elements."""
+        assert self.blocks is not None
         self.captured = [jnp.asarray(x.value) for x in inputs], [x.value for x in results]
         labelled, offset = [], 0
         for x in results:
-            if x.tag is not None:
+            if x.tag is not None and is_inexact(x.value):
                 device = lax.axis_index(self.device_axes) if self.device_axes else 0
                 first = tags.DTYPE(offset) + jnp.uint32(device) * tags.DTYPE(x.value.size)
-                x = Tagged(x.value, _label_elements(x.tag, first, inf_first))
+                x = Tagged(x.value, _label_elements(x.tag, first, self.blocks, inf_first))
             labelled.append(x)
             offset += x.value.size * (lax.axis_size(self.device_axes) if self.device_axes else 1)
         return labelled
@@ -238,10 +260,11 @@ class Pass(Tagger):
         elif self.eager:
             arm = int(np.clip(np.asarray(inputs[0].value), 0, len(op.branches) - 1))
         if arm is not None:
-            return self.within((op, arm), self.run, op.branches[arm], inputs[1:])
+            results = self.within((op, arm), self.run, op.branches[arm], inputs[1:])
+            return picked_by(inputs[0], results)
         first, stride = self.claim((*self.path, op), len(op.branches))
         taken = jnp.clip(inputs[0].value, 0, len(op.branches) - 1).astype(tags.DTYPE)
-        unopened = Tagger(self.targets, self.state, first + stride * taken, self.unprobed)
+        unopened = Tagger(self.targets, self.question, self.state, first + stride * taken)
         results = unopened.branch(op, inputs)
         self.state = unopened.state
         return results
@@ -278,7 +301,7 @@ class Pass(Tagger):
         self, op: Loop, inputs: list[Tagged], progress: Progress, end: int, *labels: Any
     ) -> Progress:
         """Run iterations compiled, giving each one label."""
-        advance: Any = functools.partial(_advance_unopened, op, self.targets, self.unprobed)
+        advance: Any = functools.partial(_advance_unopened, op, self.targets, self.question)
         if not self.eager:
             self.state, progress = advance(
                 progress.stacked, self.state, inputs, progress[:2], end, *labels
@@ -301,33 +324,36 @@ class Pass(Tagger):
 
     def birth(self, label: int, written: bool) -> Birth:
         operands, results = self.captured
-        place = label % _ELEMENTS
-        if place == _ELEMENTS - 1:
-            raise CannotReplay("the array at fault has too many elements to tell apart")
-        for result in results:
-            if place < result.size:
-                break
-            place -= result.size
+        assert self.blocks is not None
+        place, position = self.blocks.narrowed(label).start, 0
+        while place >= results[position].size:
+            place, position = place - results[position].size, position + 1
         carriers = {
-            var: "nan" if of_nan & tags.LABEL < tags.ELSEWHERE else "inf"
+            var: "nan" if of_nan & tags.LABEL < tags.UNSURE else "inf"
             for var, (of_nan, of_any) in self.least.items()
-            if min(of_nan & tags.LABEL, of_any & tags.LABEL) < tags.ELSEWHERE
+            if min(of_nan & tags.LABEL, of_any & tags.LABEL) < tags.UNSURE
         }
-        return Birth(self.focus, written, operands, result, place, carriers)
+        return Birth(self.focus, written, operands, results, position, place, carriers)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _label_elements(tag: Any, first: Any, inf_first: bool) -> Any:
-    place = jnp.minimum(first + rules.flat_indices(tag.shape), tags.DTYPE(_ELEMENTS - 1))
-    later = (tag & tags.INF == 0) == inf_first
-    label = place + jnp.where(later, tags.DTYPE(_ELEMENTS), tags.DTYPE(0))
+def _label_elements(tag: Any, first: Any, blocks: Blocks, inf_first: bool) -> Any:
+    return _relabel(tag, first, Blocks(*map(tags.DTYPE, blocks)), inf_first)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _relabel(tag: Any, first: Any, blocks: Blocks, inf_first: bool) -> Any:
+    place = first + rules.flat_indices(tag.shape)
+    block = (place - blocks.start) // blocks.size
+    is_second = (tag & tags.INF == 0) == inf_first
+    label = block + jnp.where(is_second, tags.DTYPE(_SECOND_KIND), tags.DTYPE(0))
+    label = jnp.where((place >= blocks.start) & (block < blocks.count), label, tags.ELSEWHERE)
     return jnp.where(tag & tags.LABEL == 0, tag | label, tag)
 
 
 def _advance_unopened(
     op: Loop,
     targets: Targets,
-    unprobed: Collection[str],
+    question: Question,
     stacked: list[Tagged],
     state: Any,
     inputs: list[Tagged],
@@ -336,7 +362,7 @@ def _advance_unopened(
     first: Any,
     stride: Any,
 ) -> tuple[Any, Progress]:
-    unopened = Tagger(targets, state, unprobed=unprobed)
+    unopened = Tagger(targets, question, state)
 
     def iterate(op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:
         unopened.label = first + stride * progress.done.astype(tags.DTYPE)

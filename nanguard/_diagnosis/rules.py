@@ -2,6 +2,7 @@
 
 A rule takes an operation, its operands with their tags, and its results. For each result it gives
 the least tag among the elements that feed each of its elements, in any shape that broadcasts.
+A primitive with no rule is left to `trials`.
 """
 
 import functools
@@ -14,9 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard._arrays.predicates import is_inexact
+from nanguard._arrays.predicates import is_discrete, is_inexact
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import tags
+from nanguard._diagnosis import tags, trials
 from nanguard._diagnosis.tags import CLEAN
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
@@ -24,24 +25,53 @@ from nanguard._program.ir import Op
 Rule = Callable[[Op, list[Tagged], list[Any]], Sequence[Any]]
 
 _RULES: dict[str, Rule] = {}
+_SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
+
+
+# The operands that only say which elements to take.
+_CHOOSERS = {
+    "select_n": slice(0, 1),
+    "gather": slice(1, 2),
+    "dynamic_slice": slice(1, None),
+    "dynamic_update_slice": slice(2, None),
+    **dict.fromkeys(_SCATTERS.split(), slice(1, 2)),
+}
 
 
 def inherited(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return _RULES.get(op.name, _everything)(op, operands, results)
+    return _rule_for(op)(op, operands, results)
 
 
-def is_elementwise(name: str) -> bool:
-    return _RULES.get(name) in (_elementwise, _chosen)
+def has_rule(op: Op) -> bool:
+    return _rule_for(op) is not trials.inherited
 
 
-def blends_elementwise(name: str) -> bool:
+def is_elementwise(op: Op) -> bool:
+    return _rule_for(op) in (_elementwise, _chosen, _compared, _logical)
+
+
+def blends_elementwise(op: Op) -> bool:
     """Whether each result element is fed by all the operands at its own position."""
-    return _RULES.get(name) is _elementwise
+    return _rule_for(op) is _elementwise
 
 
-def only_moves_data(name: str) -> bool:
+def only_moves_data(op: Op) -> bool:
     """Whether the primitive's results hold only copies of its operands' elements."""
-    return _RULES.get(name) in (_moved, _same)
+    return _rule_for(op) in (_moved, _same, _selected, _sliced, _updated)
+
+
+def data_positions(op: Op) -> list[int]:
+    """The operands that are no index and no predicate."""
+    positions = range(len(op.inputs))
+    return [i for i in positions if i not in positions[_CHOOSERS.get(op.name, slice(0))]]
+
+
+def takes_tags(value: Any) -> bool:
+    return is_inexact(value) or is_discrete(value)
+
+
+def _rule_for(op: Op) -> Rule:
+    return _same if op.hands_over else _RULES.get(op.name, trials.inherited)
 
 
 def full(x: Tagged) -> Any:
@@ -72,8 +102,15 @@ def _place(tag: Any, dimensions: Sequence[int], result: Any) -> Any:
     return lax.broadcast_in_dim(tag, result.shape, sorted(dimensions), out_sharding=explicit)
 
 
-def _everything(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return [_least([_reduce(x.tag, None) for x in operands])] * len(results)
+def _picked(tag: Any, chooser: Any, result: Any) -> Any:
+    """The tag of what an index or a predicate picked, given that one's tag."""
+    if chooser is None or chooser is CLEAN:
+        return tag
+    return tags.decided(tag, chooser) if is_inexact(result) else jnp.minimum(tag, chooser)
+
+
+def _deciding(x: Tagged) -> Any:
+    return x.tag if x.tag is None or is_discrete(x.value) else tags.deciding(x.tag)
 
 
 @_rule("""
@@ -83,9 +120,52 @@ def _everything(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[
     lgamma log log1p log2 log2p1 logistic mul neg nextafter one_minus_square polygamma polynomial
     pow random_gamma_grad real reciprocal reduce_precision regularized_incomplete_beta rem round
     rsqrt sign sin sinh sinpi sqrt square sub tan tanh tanpi zeta
+    clz not population_count shift_left shift_right_arithmetic shift_right_logical xor
 """)
 def _elementwise(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return [_least([x.tag for x in operands])]
+    if is_discrete(results[0]):
+        return [_least([_deciding(x) for x in operands])]
+    return [_least([x.tag for x in operands if is_inexact(x.value)])]
+
+
+@_rule("lt le gt ge lt_to le_to eq ne eq_to is_finite")
+def _compared(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    tag = _least([_deciding(x) for x in operands])
+    is_sound = op.name in ("eq", "ne", "eq_to", "is_finite") and is_inexact(operands[0].value)
+    return [tag | tags.INF if is_sound else tag]
+
+
+@_rule("and or")
+def _logical(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    tag = _least([x.tag for x in operands])
+    if results[0].dtype != bool:
+        return [tag]
+    # `False & x` is False whatever decided x.
+    settled = [(x.value == (op.name == "or")) & (full(x) == CLEAN) for x in operands]
+    return [jnp.where(settled[0] | settled[1], CLEAN, tag)]
+
+
+@_rule("reduce_and reduce_or")
+def _logical_of_many(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    (x,), axes = operands, tuple(op.params["axes"])
+    settled = ((x.value == (op.name == "reduce_or")) & (x.tag == CLEAN)).any(axes)
+    return [jnp.where(settled, CLEAN, _reduce(x.tag, axes))]
+
+
+@_rule("argmax argmin")
+def _position(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    (x,), (axis,) = operands, op.params["axes"]
+    is_winner = lax.broadcasted_iota(results[0].dtype, x.value.shape, axis) == jnp.expand_dims(
+        results[0], axis
+    )
+    return [_reduce(jnp.where(is_winner, _deciding(x), CLEAN), axis)]
+
+
+@_rule("bitcast_convert_type")
+def _reinterpreted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    """The tag stays whole while the bits are an integer, as they may become a float again."""
+    tag, extra = operands[0].tag, results[0].ndim - operands[0].value.ndim
+    return [tag[..., None] if extra > 0 else _reduce(tag, -1) if extra < 0 else tag]
 
 
 def _where_chosen(x: Tagged, result: Any) -> Any:
@@ -96,7 +176,10 @@ def _where_chosen(x: Tagged, result: Any) -> Any:
 
 @_rule("max min clamp")
 def _chosen(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return [_least([_where_chosen(x, results[0]) for x in operands])]
+    chosen = [tag for x in operands if (tag := _where_chosen(x, results[0])) is not None]
+    # An Inf that a library starts a max from is no origin if the user's own Inf is there too.
+    read = _least([jnp.where(tag == tags.INF | tags.UNREAD, CLEAN, tag) for tag in chosen])
+    return [jnp.where(read == CLEAN, _least(chosen), read)]
 
 
 @_rule("reduce_max reduce_min")
@@ -105,7 +188,7 @@ def _chosen_of_many(op: Op, operands: list[Tagged], results: list[Any]) -> Seque
     return [_reduce(_where_chosen(operands[0], jnp.expand_dims(results[0], axes)), axes)]
 
 
-@_rule("reduce_sum reduce_prod reduce")
+@_rule("reduce_sum reduce_prod reduce_xor reduce")
 def _reduced(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     axes = tuple(op.params["dimensions" if op.name == "reduce" else "axes"])
     arrays, initial = operands[: len(results)], operands[len(results) :]
@@ -120,47 +203,90 @@ def _accumulated(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence
 
 @_rule("""
     copy name stage stop_gradient optimization_barrier pvary device_put xla_metadata_value
-    pallas_call
-""")  # an opened kernel's call only hands over its results
+    layout_constraint with_memory_space_constraint
+""")
 def _same(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return [full(x) if is_inexact(x.value) else CLEAN for x in operands]
+    return [CLEAN if x.tag is None else x.tag for x in operands]
 
 
 @_rule("""
-    broadcast_in_dim concatenate dynamic_slice dynamic_update_slice pad reshape rev select_n slice
-    split squeeze stack tile transpose unstack sharding_constraint reshard all_gather
-    all_gather_invariant all_to_all ppermute pbroadcast
+    broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack
+    sharding_constraint reshard all_gather all_gather_invariant all_to_all ppermute pbroadcast
 """)
 def _moved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return op.apply([full(x) if is_inexact(x.value) else x.value for x in operands])
+    data = data_positions(op)
+    return op.apply([full(x) if i in data else x.value for i, x in enumerate(operands)])
+
+
+@_rule("select_n")
+def _selected(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    return [_picked(_moved(op, operands, results)[0], operands[0].tag, results[0])]
+
+
+@_rule("dynamic_slice")
+def _sliced(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    starts = _least([x.tag for x in operands[1:]])
+    return [_picked(_moved(op, operands, results)[0], starts, results[0])]
+
+
+@_rule("dynamic_update_slice")
+def _updated(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    target, update, *starts = operands
+    tag = _picked(full(update), _least([x.tag for x in starts]), results[0])
+    return _moved(op, [target, Tagged(update.value, tag), *starts], results)
 
 
 @_rule("gather")
 def _gathered(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    table, indices = operands
     # Filling with NaN for a bad index is a birth; an Inf that the caller chose is a constant.
-    written = np.isinf(op.params["fill_value"] or 0)
+    written = is_inexact(table.value) and np.isinf(op.params["fill_value"] or 0)
     fill = tags.INF | tags.WRITTEN | tags.UNREAD if written else CLEAN
-    return jaxprs.bind(op.eqn, [full(operands[0]), operands[1].value], fill_value=fill)
+    (tag,) = jaxprs.bind(op.eqn, [full(table), indices.value], fill_value=fill)
+    if indices.tag is None:
+        return [tag]
+    return [
+        _picked(tag, _place(_reduce(indices.tag, -1), index_axes(op, tag.ndim), tag), results[0])
+    ]
 
 
-@_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
+def index_axes(gather: Op, rank: int) -> list[int]:
+    """The axes of a gather's result that run over its indices."""
+    offsets = gather.params["dimension_numbers"].offset_dims
+    return [axis for axis in range(rank) if axis not in offsets]
+
+
+@_rule(_SCATTERS)
 def _scattered(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     target, indices, updates = operands
     scatter = lax.scatter if op.name == "scatter" else lax.scatter_min
     numbers, mode = op.params["dimension_numbers"], op.params["mode"]
-    return [scatter(full(target), indices.value, full(updates), numbers, mode=mode)]
+    tag = full(updates)
+    if indices.tag is not None:
+        axes = [axis for axis in range(tag.ndim) if axis not in numbers.update_window_dims]
+        tag = _picked(tag, _place(_reduce(indices.tag, -1), axes, tag), results[0])
+    if op.name not in ("scatter-min", "scatter-max"):
+        return [scatter(full(target), indices.value, tag, numbers, mode=mode)]
+    # Where an update won, the Inf that the target held is gone.
+    kept = _least([full(Tagged(results[0])), _where_chosen(target, results[0])])
+    return [scatter(kept, indices.value, tag, numbers, mode=mode)]
 
 
 @_rule("sort")
 def _sorted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     keys = [x.value for x in operands[: op.params["num_keys"]]]
-    return op.apply(keys + [full(x) for x in operands])[len(keys) :]
+    moved = op.apply(keys + [full(x) for x in operands])[len(keys) :]
+    order = tags.deciding(moved[0])
+    return [
+        jnp.minimum(t, order) if is_discrete(x) else t for t, x in zip(moved, results, strict=True)
+    ]
 
 
 @_rule("top_k approx_top_k")
 def _top(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     axis = op.params.get("axis", op.params.get("reduction_dimension", -1))
-    return [jnp.take_along_axis(operands[0].tag, results[1], axis), CLEAN]
+    tag = jnp.take_along_axis(operands[0].tag, results[1], axis)
+    return [tag, tags.deciding(tag)]
 
 
 @_rule("dot_general")
@@ -175,6 +301,17 @@ def _contracted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[
         if x.tag is not None:
             sides.append(_place(_reduce(x.tag, tuple(summed)), place, results[0]))
     return [_least(sides)]
+
+
+@_rule("ragged_dot_general")
+def _contracted_by_group(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    """Rows never mix. Whether the groups' weights do depends on the backend, so that is tried."""
+    rows, weights, _ = operands
+    numbers = op.params["ragged_dot_dimension_numbers"]
+    is_plain = rows.value.ndim == 2 and numbers.dot_dimension_numbers[0][0] in ([1], (1,))
+    if not is_plain or weights.tag is not None or tuple(numbers.lhs_ragged_dimensions) != (0,):
+        return trials.inherited(op, operands, results)
+    return [_place(_reduce(full(rows), 1), [0], results[0])]
 
 
 @_rule("conv_general_dilated")
@@ -202,36 +339,57 @@ def _convolved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[A
     return [jnp.minimum(from_image, from_kernel).transpose(np.argsort(result_axes))]
 
 
-@_rule("reduce_window_sum reduce_window_max reduce_window_min")
+_WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
+
+
+def _least_in_windows(op: Op, tag: Any) -> Any:
+    return lax.reduce_window(tag, CLEAN, lax.min, *(op.params[name] for name in _WINDOW))
+
+
+@_rule("reduce_window_sum select_and_gather_add")
 def _windowed(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    names = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
-    return [lax.reduce_window(operands[0].tag, CLEAN, lax.min, *(op.params[n] for n in names))]
+    return [_least_in_windows(op, full(operands[0]))]
+
+
+@_rule("reduce_window_max reduce_window_min")
+def _chosen_in_window(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    """A max drops -inf, unless the window holds nothing else; a min drops +inf."""
+    (x,), loser = operands, -np.inf if op.name == "reduce_window_max" else np.inf
+    winners = _least_in_windows(op, jnp.where(x.value == loser, CLEAN, x.tag))
+    return [jnp.where(results[0] == loser, _least_in_windows(op, x.tag), winners)]
 
 
 @_rule("select_and_scatter_add")
 def _unpooled(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    sizes = zip(op.params["window_dimensions"], op.params["window_strides"], strict=True)
-    pooled = tuple(axis for axis, size in enumerate(sizes) if size != (1, 1))
-    return [_reduce(full(operands[0]), pooled, keepdims=True)]
+    """Each element is fed by the windows that cover it."""
+    sizes, strides, padding = (op.params[name] for name in _WINDOW[:3])
+    tag, edges = full(operands[0]), []
+    for axis, (size, stride, (low, _)) in enumerate(zip(sizes, strides, padding, strict=True)):
+        span = (tag.shape[axis] - 1) * stride + 1
+        edges.append((size - 1 - low, results[0].shape[axis] + low - span, stride - 1))
+    spread = lax.pad(tag, CLEAN, edges)
+    return [lax.reduce_window(spread, CLEAN, lax.min, sizes, (1,) * len(sizes), "VALID")]
 
 
 @_rule("""
-    fft cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd
-    triangular_solve tridiagonal
+    fft cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal
 """)
 def _by_matrix(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     rank = len(op.params["fft_lengths"]) if op.name == "fft" else 2
     batch = range(operands[0].value.ndim - rank)
-    if op.name == "triangular_solve":  # it reads only one triangle
-        triangle = np.tril if op.params["lower"] else np.triu
-        unit = (-1 if op.params["lower"] else 1) * op.params["unit_diagonal"]
-        read = triangle(np.ones(operands[0].value.shape[-2:], bool), unit)
-        operands = [
-            operands[0]._replace(tag=jnp.where(read, full(operands[0]), CLEAN)),
-            operands[1],
-        ]
     least = _least([_reduce(full(x), tuple(range(len(batch), x.value.ndim))) for x in operands])
-    return [_place(least, batch, result) for result in results]
+    return [_place(least, batch, result) if is_inexact(result) else CLEAN for result in results]
+
+
+@_rule("triangular_solve")
+def _solved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    """It reads one triangle of the matrix, and solves for each right-hand side apart."""
+    matrix, sides = map(full, operands)
+    triangle = np.tril if op.params["lower"] else np.triu
+    unit = (-1 if op.params["lower"] else 1) * op.params["unit_diagonal"]
+    read = jnp.where(triangle(np.ones(matrix.shape[-2:], bool), unit), matrix, CLEAN)
+    along = -2 if op.params["left_side"] else -1
+    return [jnp.minimum(_reduce(read, (-2, -1), True), _reduce(sides, along, True))]
 
 
 @_rule("psum psum_invariant pmax pmin")

@@ -5,54 +5,107 @@ label. The label that reaches the target becomes the next pass's focus, until th
 a last pass labels its elements.
 """
 
-from collections.abc import Callable, Collection, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from nanguard._diagnosis import tags
+from nanguard._arrays.predicates import is_inexact
+from nanguard._diagnosis import rules, tags, trials
 from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.passes import Birth, Pass, Path
-from nanguard._diagnosis.tagger import Targets
-from nanguard._program.ir import Loop, Program
+from nanguard._diagnosis.passes import Birth, Blocks, Pass, Path
+from nanguard._diagnosis.tagger import Question, Targets
+from nanguard._errors import CannotReplay
+from nanguard._program.ir import Loop, Mapped, Op, Program, Var
+
+_MOST_BLOCKS = 1 << 27
 
 
 class ReturnsConstant(Exception):
     """The bad value reached the target without passing through any operation."""
 
 
-class Search:
-    """Runs passes until one element is left. `focus` is how far it has come, if cut short."""
+class _Unsure(CannotReplay):
+    """More suspects met in a primitive with no rule than could be tried."""
 
-    def __init__(
-        self,
-        program: Program,
-        inputs: Sequence[Any],
-        legal_inf: Sequence[bool],
-        targets: Targets,
-        budget: Budget,
-    ) -> None:
-        self.program = program.needed_for(targets)
+
+@dataclasses.dataclass(eq=False)
+class Search:
+    """Runs passes until one element is left.
+
+    Attributes:
+        program: Only what the targets need.
+        legal_inf: For each input, whether its Inf counts as written.
+        compiled: Whether a pass runs as one XLA program, or op by op.
+        focus: How far the search has come, if it is cut short.
+    """
+
+    program: Program
+    inputs: Sequence[Any]
+    legal_inf: Sequence[bool]
+    targets: Targets
+    budget: Budget
+    question: Question
+    compiled: bool = False
+
+    def __post_init__(self) -> None:
         self.positions = {op: position for position, op in enumerate(self.program.ops)}
         self.last_use = {atom: i for op, i in self.positions.items() for atom in op.inputs}
-        self.inputs = inputs
-        self.legal_inf = legal_inf
-        self.targets = targets
-        self.budget = budget
         self.focus: Path = ()
         self.reached_target = False
         self.compiled_loops: dict[Loop, Callable[..., Any]] = {}
 
-    def run(self, *, compiled: bool, unprobed: Collection[str] = ()) -> Birth | None:
+    def asking(self, **changes: Any) -> "Search":
+        """The same search with another question."""
+        return dataclasses.replace(self, question=dataclasses.replace(self.question, **changes))
+
+    def run(self) -> Birth | None:
         """Return None if the replay is finite, or its passes disagree."""
         self.focus = ()
-        while True:
-            walk = Pass(self, unprobed)
-            winner = walk.run_compiled() if compiled else walk.run_eagerly()
-            label = winner & int(tags.LABEL)
-            self.reached_target = winner != tags.CLEAN
-            if label == tags.UNREAD and self.reached_target:
-                raise ReturnsConstant
-            if label >= tags.ELSEWHERE:
+        while not self.focus or isinstance(self.focus[-1], int):
+            walk = Pass(self, self.focus)
+            if (winner := self._winner(walk)) is None:
                 return None
-            if walk.labels_elements:
+            self.focus = walk.path_of(winner & int(tags.LABEL))
+        try:
+            return self._element(_MOST_BLOCKS)
+        except _Unsure:
+            return self._element(trials.MOST_SUSPECTS // 4)
+
+    def _element(self, count: int) -> Birth | None:
+        blocks = Blocks(0, math.ceil(_most_elements(self.focus) / count), count)
+        while (winner := self._winner(walk := Pass(self, self.focus, blocks))) is not None:
+            label = winner & int(tags.LABEL)
+            if blocks.size == 1:
                 return walk.birth(label, written=bool(winner & int(tags.WRITTEN)))
-            self.focus = walk.path_of(label)
+            blocks = blocks.narrowed(label)
+        return None
+
+    def _winner(self, walk: Pass) -> int | None:
+        winner = walk.winner()
+        label = winner & int(tags.LABEL)
+        self.reached_target = winner != tags.CLEAN
+        if label == tags.UNREAD and self.reached_target:
+            raise ReturnsConstant
+        if label == tags.UNSURE:
+            names = sorted({op.name for op in self.program.walk() if _needs_trials(op)})
+            raise _Unsure(
+                f"it is uncertain: bad values of several origins pass through {', '.join(names)}, "
+                "and trying them in turn did not show which one comes out"
+            )
+        return winner if label < tags.UNSURE else None
+
+
+def _most_elements(focus: Path) -> int:
+    source = focus[-1]
+    results = source.outputs if isinstance(source, Op) else [source]
+    devices = [step.params["mesh"].size for step in focus if isinstance(step, Mapped)]
+    count = sum(var.aval.size for var in results if isinstance(var, Var)) * max(devices, default=1)
+    if count >= 2**32:
+        raise CannotReplay("the array at fault has too many elements to tell apart")
+    return int(count)
+
+
+def _needs_trials(op: Op) -> bool:
+    sides = (any(is_inexact(atom.aval) for atom in atoms) for atoms in (op.inputs, op.outputs))
+    return all(sides) and not (op.programs or rules.has_rule(op))

@@ -1,7 +1,10 @@
 """A tag says, for one element that is NaN or Inf, which birth it descends from.
 
-Tags are unsigned integers, laid out so that the selection of blame are all a `minimum`: NaN comes
+Tags are unsigned integers, laid out so that the rules of blame are all a `minimum`: NaN comes
 before Inf, a computed value before a written constant, and an early birth before a late one.
+
+An integer or a boolean has a tag too, if a bad value decided it. There the `INF` bit means that the
+decision was sound: `isnan(x)` and `inf > 1` give the right answer, and `nan > 1` has none.
 """
 
 from typing import Any
@@ -12,11 +15,12 @@ import numpy as np
 DTYPE = np.uint32
 
 INF = DTYPE(1 << 30)  # this element is Inf, not NaN
-WRITTEN = DTYPE(1 << 29)  # it was a constant in the source
+WRITTEN = DTYPE(1 << 29)  # it was a constant in the user's source
 LABEL = DTYPE(WRITTEN - 1)  # the bits that number the birth
 
 UNREAD = LABEL  # the label of a constant, until an operation passes it on
 ELSEWHERE = DTYPE(LABEL - 1)  # the label of every birth outside a replay's focus
+UNSURE = DTYPE(LABEL - 2)  # it came through a primitive that could not be followed
 CLEAN = DTYPE(2**32 - 1)
 
 
@@ -29,10 +33,29 @@ def of_result(value: Any, inherited: Any, fresh: Any, xp: Any = jnp) -> Any:
     """Tag a result, given the least tag that feeds each element, and a label for new births."""
     # A written Inf is harmless until an operation makes NaN of it: that one is to blame.
     makes_nan = inherited >= INF | WRITTEN
-    cause = xp.where(inherited & LABEL == UNREAD, fresh | WRITTEN, inherited & ~INF)
+    cause = xp.where(inherited & LABEL == UNREAD, fresh | inherited & WRITTEN, inherited & ~INF)
     nan_tag = xp.where(makes_nan, fresh, cause)
     inf_tag = xp.where(inherited == CLEAN, fresh, cause) | INF
     return xp.where(xp.isnan(value), nan_tag, xp.where(xp.isinf(value), inf_tag, CLEAN))
+
+
+def deciding(tag: Any) -> Any:
+    """Without the constants: a comparison with one is what the code means to do."""
+    return jnp.where(_is_constant(tag), CLEAN, tag)
+
+
+def decided(tag: Any, by: Any) -> Any:
+    """The tag of an element that a decision with the tag `by` picked.
+
+    Any decision outranks a constant. Only one that is not sound outranks a later computed value.
+    """
+    wins = ~_is_constant(by) & (_is_constant(tag) | (by < tag & ~INF))
+    return jnp.where(wins, by & ~INF | tag & INF, tag)
+
+
+def _is_constant(tag: Any) -> Any:
+    """`CLEAN` counts as one."""
+    return (tag & WRITTEN != 0) | (tag & LABEL == UNREAD)
 
 
 def least(tag: Any, xp: Any = jnp) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays import naming, screening, state
+from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.screening import Selection
 from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import origin
@@ -21,11 +22,14 @@ from nanguard._program.ir import Loop, Op
 from nanguard._trouble import Contained
 from nanguard.report import WhatIf
 
+IN_FLOAT32 = "when this step runs in float32"
+
 _ROWS_NAMED = 8
+_FEW_ROWS = 0.25  # of the batch
 
 
 def run(replay: Replay, selection: Selection, finding: Finding, budget: Budget) -> list[WhatIf]:
-    if finding.birth is None or finding.inf_was_given or jax.process_count() > 1:
+    if finding.birth is None or finding.is_given or jax.process_count() > 1:
         return []
     tried = []
     for attempt in (_without_rows, _in_float32):
@@ -40,17 +44,24 @@ def _without_rows(replay: Replay, selection: Selection, birth: Birth) -> WhatIf 
     result = birth.result
     size = result.shape[0] if result.ndim else 0
     batch = _batch_leaves(replay, size)
-    if not batch:
+    if not batch or not is_inexact(result) or _mixes_rows(birth):
         return None
     bad = jnp.isnan(result) if origin.kind_of(birth) == "nan" else jnp.isinf(result)
     is_bad = np.asarray(bad.any(axis=tuple(range(1, result.ndim))))
-    if is_bad.all():
+    if is_bad.sum() > max(1, size * _FEW_ROWS) or is_bad.all():
         return None
     sources = np.where(is_bad, is_bad.argmin(), np.arange(size))
     mended = {path: _like(leaf, np.asarray(leaf)[sources]) for path, leaf in batch}
     rows = _listed(np.flatnonzero(is_bad).tolist())
     change = f"without batch {rows} (row {is_bad.argmin()} stood in)"
-    return WhatIf(change=change, finite=is_finite_with(replay, selection, mended))
+    return WhatIf(change=change, finite=True) if is_finite_with(replay, selection, mended) else None
+
+
+def _mixes_rows(birth: Birth) -> bool:
+    """The rows of one matrix that is factorised, or solved for, are no batch."""
+    op = birth.path[-1]
+    is_solve = isinstance(op, Op) and op.name in ("cholesky", "lu", "triangular_solve")
+    return is_solve and birth.result.ndim == 2
 
 
 def _batch_leaves(replay: Replay, size: int) -> naming.NamedLeaves:
@@ -70,7 +81,10 @@ def _batch_leaves(replay: Replay, size: int) -> naming.NamedLeaves:
     data = [leaves for name, leaves in fitting if state.structures(leaves)[name] not in returned]
     if not data and len(fitting) == 1:  # the step only maps its batch to something of its shape
         data = [fitting[0][1]]
-    return [leaf for leaves in data for leaf in leaves]
+    batch = [leaf for leaves in data for leaf in leaves]
+    # Plain vectors are examples only if there is something else that they are fed to.
+    has_model = any(leaf.ndim and path not in dict(batch) for path, leaf in inputs)
+    return batch if has_model or any(leaf.ndim > 1 for _, leaf in batch) else []
 
 
 def _like(leaf: Any, values: np.ndarray) -> Any:
@@ -103,7 +117,7 @@ def _in_float32(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | 
         return selection.screen(zip(trace.output_paths, [x.value for x in outputs], strict=True))
 
     finite = screening.passes([jits.plain_jit(screen)(inputs)])
-    return WhatIf(change="when this step runs in float32", finite=finite)
+    return WhatIf(change=IN_FLOAT32, finite=finite)
 
 
 def _is_narrow(x: Any) -> bool:

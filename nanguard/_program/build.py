@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from nanguard._compat import jaxprs
 from nanguard._errors import CannotReplay
-from nanguard._program import phases
+from nanguard._program import idioms, phases
 from nanguard._program.ir import (
     Atom,
     Branch,
@@ -22,6 +22,7 @@ from nanguard._program.ir import (
     Var,
     is_check,
     is_fatal_check,
+    unchanged,
 )
 from nanguard._program.source_lines import Site
 
@@ -39,6 +40,14 @@ _CALLEES = {
     "custom_vmap_call": "call",
     "remat_opt": "fwd_jaxpr",
 }
+# These matter to the compiler or to a transformation, so only a replay opens them.
+_REPLAY_CALLEES = {
+    "compute_on": "jaxpr",
+    "cudnn_fusion": "jaxpr",
+    "custom_partitioning": "call",
+    "fused_call": "jaxpr",
+    "linear_call": "callee",
+}
 _OUTSIDE_EFFECTS = {"debug_callback", "debug_print", "io_callback", "inspect_sharding", "check"}
 
 _TYPED_COLLECTIVES = ("pvary", "psum_invariant")
@@ -50,11 +59,13 @@ def for_execution(jaxpr: Any) -> Program:
 
 
 def for_replay(jaxpr: Any, *, compiled: bool) -> Program:
-    """A program with the jaxpr's values and no effects. Pallas kernels are opened.
+    """A program with the jaxpr's values and no effects. Whatever can be opened is.
 
     `compiled` says whether the run being replayed went through XLA as a whole.
     """
-    return _finish(_Builder(replay=True, compiled=compiled).program(jaxpr, Site()))
+    program = _finish(_Builder(replay=True, compiled=compiled).program(jaxpr, Site()))
+    idioms.mark(program)
+    return program
 
 
 def acts_outside(eqn: JaxprEqn) -> bool:
@@ -83,20 +94,23 @@ class _Builder:
     def inline(self, closed: Any, inputs: Sequence[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         jaxpr, consts = jaxprs.jaxpr_parts(closed)
         atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, inputs, strict=True))
-        atoms |= {v: Const(v.aval, c) for v, c in zip(jaxpr.constvars, consts, strict=True)}
+        unread = dict(zip(jaxpr.constvars, consts, strict=True))
 
-        def read(var: Any) -> Atom:
+        def read(var: Any, reader: Site) -> Atom:
             if isinstance(var, Literal):
-                return Const(var.aval, var.val)
+                return Const(var.aval, var.val, reader)
+            if var in unread:
+                atoms[var] = Const(var.aval, unread.pop(var), reader)
             if var not in atoms:
                 raise CannotReplay("the step uses the result of an io_callback, which cannot rerun")
             return atoms[var]
 
         for eqn in jaxpr.eqns:
             if not (self.replay and acts_outside(eqn)):
-                results = self.equation(eqn, [read(v) for v in eqn.invars], site.enter(eqn), ops)
+                own = site.enter(eqn)
+                results = self.equation(eqn, [read(var, own) for var in eqn.invars], own, ops)
                 atoms.update(zip(eqn.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.outvars]
+        return [read(var, site) for var in jaxpr.outvars]
 
     def equation(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
@@ -108,7 +122,11 @@ class _Builder:
             operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
             return self.inline(params["jaxprs"].solve, operands, site, ops)
         if self.replay and name == "pallas_call":
-            return self.kernel(eqn, inputs, site, ops)
+            return self.opened(eqn, inputs, site, ops, *jaxprs.pallas_as_loop(eqn))
+        if self.replay and _REPLAY_CALLEES.get(name) in params:
+            return self.opened(eqn, inputs, site, ops, params[_REPLAY_CALLEES[name]])
+        if self.replay and not is_check(eqn) and (jaxpr := jaxprs.implementation(eqn)):
+            return self.opened(eqn, inputs, site, ops, jaxpr)
         op = self.operation(eqn, inputs, site)
         if self.compiled:
             self.keep_casts_with_products(op)
@@ -167,16 +185,24 @@ class _Builder:
             results = through(lambda _, xs: _constrain(xs, params["out_shardings"]), results)
         return results
 
-    def kernel(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
-        jaxpr, grid = jaxprs.pallas_as_loop(eqn)
+    def opened(
+        self,
+        eqn: JaxprEqn,
+        inputs: list[Atom],
+        site: Site,
+        ops: list[Op],
+        jaxpr: Any,
+        grid: tuple[Any, ...] | None = None,
+    ) -> list[Atom]:
+        """Write out the jaxpr that a primitive stands for. Boundaries still see one operation."""
         first = len(ops)
         results = self.inline(jaxpr, inputs, site, ops)
         for op in ops[first:]:
             op.in_kernel = True
-            if isinstance(op, Loop):
+            if isinstance(op, Loop) and grid is not None:
                 op.grid = grid
-        outputs = [Var(var.aval) for var in eqn.outvars]  # the call's own results, for boundaries
-        ops.append(Op(eqn=eqn, inputs=results, outputs=outputs, site=site, substitute=_identity))
+        outputs = [Var(var.aval) for var in eqn.outvars]
+        ops.append(Op(eqn=eqn, inputs=results, outputs=outputs, site=site, substitute=unchanged))
         return list(outputs)
 
     def keep_casts_with_products(self, op: Op) -> None:
@@ -186,10 +212,6 @@ class _Builder:
         elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
             op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
             op.substitute = _cast_and_multiply
-
-
-def _identity(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    return list(operands)
 
 
 def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
@@ -202,9 +224,8 @@ def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def _cast_and_multiply(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    avals: list[Any] = [var.aval for var in eqn.invars]
-    pairs = zip(operands, avals, strict=True)
-    return jaxprs.bind(eqn, [lax.convert_element_type(x, aval.dtype) for x, aval in pairs])
+    dtype = next((x.dtype for x in map(jax.typeof, operands) if x.dtype != bool), bool)
+    return jaxprs.bind(eqn, [lax.convert_element_type(x, dtype) for x in operands])
 
 
 def _for_this_platform(params: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from nanguard._compat import jaxprs
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
 ENDLESS = 2**31 - 1
+PATIENCE = 1024
 
 
 class Tagged(NamedTuple):
@@ -57,6 +58,10 @@ class Interpreter:
     def full_tag(self, x: Tagged) -> Any:
         """The tag in the form that crosses control flow: the value's shape, or always None."""
         return None
+
+    def is_stuck(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
+        """Whether to leave a `while` that may never end. Asked once in `PATIENCE` iterations."""
+        return False
 
     def local_state(self) -> Any:
         """The state with which each device starts a `shard_map`."""
@@ -166,7 +171,11 @@ class Interpreter:
             in_range = loop[1].done < (ENDLESS if stop is None else stop)
             if op.test is None:
                 return in_range
-            return in_range & _active_lanes(op, inputs, loop[1]).any()
+            goes_on = in_range & _active_lanes(op, inputs, loop[1]).any()
+            if not op.may_never_end or _talks_to_other_devices(op):
+                return goes_on
+            is_stuck = self.with_state(self.is_stuck)(loop[0], op, inputs, loop[1])[1]
+            return goes_on & ~(is_stuck & (loop[1].done % PATIENCE == 0) & (loop[1].done > 0))
 
         body = self.with_state(lambda progress: iterate(op, inputs, progress))
         self.state, progress = lax.while_loop(
@@ -201,6 +210,11 @@ def _active_lanes(op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
     assert op.test is not None
     operands = inputs[: op.test_consts] + progress.carry
     return jnp.asarray(evaluate(op.test, [x.value for x in operands])[0])
+
+
+def _talks_to_other_devices(op: Loop) -> bool:
+    """A device that left such a loop alone would hang the rest."""
+    return any(inner.is_collective for program in op.programs for inner in program.walk())
 
 
 def _by_lane(lanes: Any, new: Any, old: Any) -> Any:

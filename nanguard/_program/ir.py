@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
+from numbers import Integral
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
+from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs
 from nanguard._program.source_lines import Site
 
@@ -28,10 +30,12 @@ class Var:
 
 @dataclasses.dataclass(eq=False)
 class Const:
-    """A literal, or an array that the function closed over."""
+    """A literal, or an array that the function closed over. `site` is where it is first read."""
 
     aval: Any
     value: Any
+    site: Site = dataclasses.field(default_factory=Site)
+    is_librarys: bool = False  # a NaN or Inf that library code wrote, not the user
 
 
 Atom = Var | Const
@@ -47,6 +51,10 @@ def is_fatal_check(eqn: JaxprEqn) -> bool:
     return is_check(eqn) and eqn.params["check"].fatal
 
 
+def unchanged(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    return list(operands)
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Op:
     """One equation of a jaxpr, and the `site` in the user's code that it came from."""
@@ -56,7 +64,9 @@ class Op:
     outputs: list[Var]
     site: Site
     backward: bool = False
-    in_kernel: bool = False  # part of an opened Pallas call, whose padding is NaN
+    in_kernel: bool = False  # part of an opened primitive, such as a Pallas call
+    is_fill: bool = False  # only shapes a NaN or Inf constant for another operation on its line
+    tests_own_difference: bool = False  # `isnan(a - b)`, by which `logaddexp` spots two equal Infs
     # Computes the outputs in place of the equation: `substitute(eqn, operands)`.
     substitute: Callable[[JaxprEqn, Sequence[Any]], list[Any]] | None = None
 
@@ -71,6 +81,17 @@ class Op:
     @property
     def is_fatal_check(self) -> bool:
         return is_fatal_check(self.eqn)
+
+    @property
+    def is_collective(self) -> bool:
+        is_named = any(not isinstance(axis, Integral) for axis in self.params.get("axes") or ())
+        is_local = self.name in ("pvary", "axis_index")
+        return not is_local and (is_named or "axis_name" in self.params)
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether it stands for an opened primitive, and only passes on what that computed."""
+        return self.substitute is unchanged
 
     @property
     def programs(self) -> Sequence[Program]:
@@ -107,6 +128,23 @@ class Loop(Op):
     @property
     def programs(self) -> Sequence[Program]:
         return [self.body] if self.test is None else [self.test, self.body]
+
+    @functools.cached_property
+    def may_never_end(self) -> bool:
+        """Whether it is a `while` whose test depends on floats, so that a NaN can keep it going."""
+        if self.test is None:
+            return False
+        tested = self.test.inputs_behind(self.test.outputs)
+        read = {i for i, var in enumerate(self.test.inputs[self.test_consts :]) if var in tested}
+        carry = self.body.inputs[self.body_consts :]
+        for _ in carry:  # enough rounds to follow any chain through the carry
+            behind = self.body.inputs_behind([self.body.outputs[i] for i in read])
+            if any(is_inexact(atom.aval) for atom in tested | behind):
+                return True
+            if read >= (wider := {i for i, var in enumerate(carry) if var in behind}):
+                break
+            read |= wider
+        return False
 
     def position(self, count: Any) -> Any:
         """The index into the scanned arrays after `count` iterations."""
@@ -159,6 +197,16 @@ class Program:
                 kept.append(op)
                 needed.update(op.inputs)
         return Program(self.inputs, kept[::-1], [])
+
+    def inputs_behind(self, atoms: Collection[Atom]) -> set[Var]:
+        """The inputs that some values depend on."""
+        wanted = {atom for atom in atoms if isinstance(atom, Var)}
+        read = {atom for op in self.needed_for(wanted).ops for atom in op.inputs}
+        return {var for var in self.inputs if var in read or var in wanted}
+
+    @functools.cached_property
+    def makers(self) -> dict[Atom, Op]:
+        return {var: op for op in self.ops for var in op.outputs}
 
     @functools.cached_property
     def dead_after(self) -> list[list[Var]]:

@@ -12,8 +12,8 @@ from jax.interpreters import ad
 from nanguard._arrays import screening
 from nanguard._arrays.predicates import is_inexact
 from nanguard._program.boundaries import Boundary
-from nanguard._program.interpreter import Interpreter, Tagged
-from nanguard._program.ir import Const, Op, Program, Var
+from nanguard._program.interpreter import Interpreter, Progress, Tagged
+from nanguard._program.ir import Const, Loop, Op, Program, Var
 
 NONE_FAILED = np.int32(2**31 - 1)
 
@@ -54,6 +54,7 @@ class _Prober(Interpreter):
         self.positions = {b.check or b.atoms[0]: i for i, b in enumerate(boundaries)}
         self.capture = None if capture is None else boundaries.index(capture)
         screens_values = any(boundary.check is None for boundary in boundaries)
+        self.screens_values = screens_values
         self.follows_written = screens_values and selection.allow_inf is not True
         consts = (a for op in program.walk() for a in op.inputs if isinstance(a, Const))
         self.has_written = self.follows_written and (
@@ -116,9 +117,17 @@ class _Prober(Interpreter):
         inner = [inner for program in op.programs for inner in program.walk()]
         watched = any(x in self.positions for o in inner for x in (o, *o.outputs))
         retyped = bool(jax.sharding.get_abstract_mesh().manual_axes)  # see `build._untyped`
+        loops = (x for x in (op, *inner) if isinstance(x, Loop))
+        watched = watched or (self.screens_values and any(x.may_never_end for x in loops))
         if not op.programs or watched or retyped or self.has_written:
             return super().step(op, inputs)
         return [Tagged(value) for value in op.apply([x.value for x in inputs])]
+
+    def is_stuck(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
+        values = [x.value for x in inputs[: op.test_consts + op.body_consts] + progress.carry]
+        floats = (x for x in values if is_inexact(x) and not isinstance(x, jax.Ref))
+        holds_bad = jnp.array([~jnp.isfinite(x).all() for x in floats], bool).any()
+        return (self.state[0] != NONE_FAILED) & holds_bad if self.screens_values else False
 
     def merge_states(self, stacked: Any) -> None:
         firsts, captured = stacked

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
+import itertools
 import linecache
+import operator
 import os
+import re
 import sys
 import sysconfig
 from types import CodeType
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from nanguard._compat import jaxprs
-from nanguard.report import Frame
+from nanguard.report import Frame, LibraryFrame
 
 Call = tuple[CodeType, int]  # a function, and the offset of the call that it is making
 
@@ -21,6 +26,7 @@ _USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
 _FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
 _JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
 _REMAT_SCOPE = "rematted_computation"
+_RETURNS_A_CALL = re.compile(r"return [\w.]+\(([\w*=, ]*)\)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Site:
     scopes: tuple[str, ...] = ()
     transposed: bool = False
     recomputed: bool = False
+    differentiated: bool = False  # traced under `jvp`, as forward and reverse mode both are
+    on_cotangents: bool = False  # transposed, and not forward work inside a custom backward rule
 
     def enter(self, eqn: JaxprEqn) -> Site:
         """The site of an equation that this site encloses."""
@@ -41,7 +49,17 @@ class Site:
         if _REMAT_SCOPE in scopes:  # forward work, though it stands inside a transposed call
             transposed, recomputed = False, True
         own_scopes = tuple(scope for scope in scopes if scope != _REMAT_SCOPE)
-        return Site(calls + self.calls, self.scopes + own_scopes, transposed, recomputed)
+        on_cotangents = "transpose" in transforms or (
+            self.on_cotangents and "jvp" not in transforms
+        )
+        return Site(
+            calls + self.calls,
+            self.scopes + own_scopes,
+            transposed,
+            recomputed,
+            differentiated=self.differentiated or "jvp" in transforms,
+            on_cotangents=transposed and on_cotangents,
+        )
 
     @functools.cached_property
     def user_calls(self) -> tuple[Call, ...]:
@@ -51,6 +69,26 @@ class Site:
         """
         ranks = [_rank(code.co_filename) for code, _ in self.calls]
         return self.calls[ranks.index(min(ranks)) :] if ranks else ()
+
+    @property
+    def library_calls(self) -> tuple[Call, ...]:
+        """The stack inside the call on the user's line."""
+        return self.calls[: len(self.calls) - len(self.user_calls)]
+
+    @functools.cached_property
+    def outside_jax(self) -> tuple[Call, ...]:
+        """The stack from the innermost call into JAX outwards. It identifies that call."""
+        return tuple(itertools.dropwhile(lambda call: is_jax_file(call[0].co_filename), self.calls))
+
+    @property
+    def inside(self) -> LibraryFrame | None:
+        """The deepest library frame that computes. JAX's own counts only if there is no other."""
+        calls = [call for call in self.library_calls if not _only_forwards(call)]
+        others = [call for call in calls if not is_jax_file(call[0].co_filename)]
+        if not calls:
+            return None
+        frame = _frame((others or calls)[0])
+        return LibraryFrame(**dataclasses.asdict(frame), source=source_line(frame))
 
     @property
     def user_frame(self) -> Frame | None:
@@ -96,6 +134,22 @@ def _frame(call: Call) -> Frame:
     code, offset = call
     line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
     return Frame(file=code.co_filename, line=line or code.co_firstlineno, function=code.co_qualname)
+
+
+def _only_forwards(call: Call) -> bool:
+    """Whether the frame is `jax.numpy`'s, or a library's wrapper of an operator or a function."""
+    code, name = call[0], call[0].co_name
+    if is_jax_file(code.co_filename):
+        return code.co_filename.startswith(os.path.join(_folder("jax"), "_src", "numpy"))
+    operator_name = re.sub("^__r", "__", name)
+    if name != "__call__" and (hasattr(operator, operator_name) or hasattr(jnp, name)):
+        return True
+    returned = _RETURNS_A_CALL.fullmatch(source_line(_frame(call)) or "")
+    starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
+        code.co_flags & inspect.CO_VARKEYWORDS
+    )
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+    return bool(returned and set(re.findall(r"\b(\w+)\b(?!=)", returned[1])) <= set(parameters))
 
 
 def _folder(package: str) -> str:

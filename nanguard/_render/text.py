@@ -1,22 +1,25 @@
-"""Renders reports as text: the cause first, on one screen."""
+"""Renders reports as text: the origin first, on one screen."""
 
 from __future__ import annotations
 
 import math
 import os
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanguard.report import ArraySummary, Origin, Report
+    from nanguard.report import ArraySummary, Frame, Origin, Report
 
 _WIDTH = 100
 _MARGIN = " " * 11
 _ARRAYS_SHOWN = 3
 _SHARDS_SHOWN = 4
-_KINDS = {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}
+KINDS = {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}
+_CHOICES = ("select_n", "gather", "dynamic_slice", "dynamic_update_slice", "scatter")
 _INFIX = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "rem": "%"}
+_INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 def format_report(report: Report) -> str:
@@ -31,6 +34,8 @@ def format_report(report: Report) -> str:
         lines += _section("Verdict", "only the compiled step fails; op by op it is finite")
     if report.trail:
         lines += _section("Trail", " -> ".join(_trail_steps(report)))
+    if report.cause != "unknown":
+        lines += _section("Cause", report.cause)
     if report.hint:
         lines += _section("Hint", report.hint)
     for what_if in report.what_ifs:
@@ -58,7 +63,9 @@ def headline(report: Report) -> str:
 
 
 def one_line(report: Report) -> str:
-    return f"{headline(report)}: {cause(report.origin)}" if report.origin else headline(report)
+    return (
+        f"{headline(report)}: {whereabouts(report.origin)}" if report.origin else headline(report)
+    )
 
 
 def format_summary(array: ArraySummary) -> str:
@@ -89,6 +96,12 @@ def place(file: str | None, line: int | None) -> str:
     return f"{os.path.basename(file)}:{line}" if file else "an unknown line"
 
 
+def library_place(frame: Frame) -> str:
+    """From the package's own folder on, as many packages have a `utils.py`."""
+    file = re.split(r"[/\\](?:site|dist)-packages[/\\]", frame.file)[-1]
+    return f"{file}:{frame.line}"
+
+
 def _section(title: str, text: str) -> list[str]:
     return textwrap.wrap(
         text,
@@ -101,18 +114,21 @@ def _section(title: str, text: str) -> list[str]:
 
 
 def _origin_lines(origin: Origin) -> list[str]:
-    lines = _section("Origin", cause(origin))
+    lines = _section("Origin", whereabouts(origin))
     if origin.source:
         lines.append(f"{origin.line:>8} | {origin.source}")
     if origin.result is not None:
         lines.append(_MARGIN + culprit_element(origin, origin.result))
+    if inside := origin.inside:
+        lines += _section("Inside", f"{inside.function}, at {library_place(inside)}")
+        lines += [f"{inside.line:>8} | {inside.source}"] if inside.source else []
     return lines
 
 
-def cause(origin: Origin) -> str:
+def whereabouts(origin: Origin) -> str:
     if origin.input is not None:
         return (
-            f"argument {origin.input} already held {_KINDS.get(value := bad_value(origin), value)}"
+            f"argument {origin.input} already held {KINDS.get(value := bad_value(origin), value)}"
         )
     relation = "backward pass of" if origin.phase == "backward" else "at"
     text = f"{origin.primitive}, {relation} {place(origin.file, origin.line)}"
@@ -132,17 +148,27 @@ def bad_value(origin: Origin) -> str:
     return origin.value or origin.kind
 
 
+def application(primitive: str | None, operands: Sequence[str], *, infix: bool) -> str:
+    if infix and len(operands) == 2 and primitive in _INFIX:
+        left, right = operands
+        left = f"({left})" if primitive == "pow" and left.startswith("-") else left
+        return f"{left} {_INFIX[primitive]} {right}"
+    return f"{primitive}({', '.join(operands)})"
+
+
 def culprit_element(origin: Origin, result: ArraySummary) -> str:
     values: Sequence[str] = [number(value) for value in origin.values]
     if origin.input is not None:
         text = bad_value(origin)
-    elif len(values) == 2 and origin.primitive in _INFIX:
-        text = f"{values[0]} {_INFIX[origin.primitive]} {values[1]} = {bad_value(origin)}"
     else:
-        values = values or [type_name(operand) for operand in origin.operands[:4]]
-        text = f"{origin.primitive}({', '.join(values)}) = {bad_value(origin)}"
+        operands = values or [type_name(operand) for operand in origin.operands[:4]]
+        text = (
+            f"{application(origin.primitive, operands, infix=bool(values))} = {bad_value(origin)}"
+        )
     if not result.shape:
         return f"{text} in {result.dtype}"
+    if "int" in result.dtype:  # a wrap
+        return f"{text} at {list(origin.index)} of {type_name(result)}"
     size = math.prod(result.shape)
     bad = size - (result.finite or 0)
     return f"{text} at {list(origin.index)}; {bad} of {size} elements of {type_name(result)}"
@@ -164,8 +190,11 @@ def _growth(history: Mapping[str, Any]) -> str:
 def _trail_steps(report: Report) -> Iterator[str]:
     kind = report.origin.kind if report.origin else report.trail[0].kind
     yield bad_value(report.origin) if report.origin else kind
+    kind = "" if report.cause == "integer_overflow" else kind
     for step in report.trail:
-        change = f" makes {_KINDS.get(step.kind, step.kind)}" if step.kind != kind else ""
+        is_choice = step.primitive in _CHOICES and kind
+        verb = "picks" if is_choice or (kind, step.kind) == ("nan", "inf") else "makes"
+        change = f" {verb} {KINDS.get(step.kind, step.kind)}" if step.kind != kind else ""
         kind = step.kind
         yield f"{step.primitive} ({place(step.file, step.line)}){change}"
     if report.arrays:

@@ -54,7 +54,7 @@ class Guard:
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
         self._health_due = 0.0
-        self._feedback = Feedback() if options.from_switch and options.on_error == "skip" else None
+        self._feedback = Feedback() if options.from_switch else None
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -209,10 +209,12 @@ class Guard:
 
     def _fail(self, call: Call, failure: Failure) -> None:
         failure = dataclasses.replace(failure, step=self._step(call, failure), thread=call.thread)
+        if self._feedback:
+            failure = dataclasses.replace(failure, may_have_state=self._feedback.is_possible)
         if self.options.stops:
             for doomed in (call, *self._backlog.get(call.thread, ())):
                 doomed.release_result()
-        elif self._feedback and self._feedback.is_absent:
+        elif self.options.on_error == "skip" and self._feedback and self._feedback.is_absent:
             reason = "no result has come back as an argument, so the function has no state"
             failure = dataclasses.replace(failure, why_not_skipped=reason)
         elif self.options.on_error == "skip":

@@ -47,6 +47,10 @@ class Feedback:
     def is_absent(self) -> bool:
         return not self._was_seen and self._misses >= _CALLS_TO_DECIDE
 
+    @property
+    def is_possible(self) -> bool:
+        return self._was_seen or not self._misses
+
     def note(self, call: Call) -> None:
         if self._was_seen or self._misses >= _MOST_CALLS:
             return

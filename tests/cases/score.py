@@ -37,11 +37,14 @@ def run_nanguard(case: ModuleType, args: tuple) -> Finding | None:
     import nanguard
 
     try:
-        jax.block_until_ready(nanguard.watch(jax.jit(case.step))(*args))
+        watched = nanguard.watch(jax.jit(case.step), **getattr(case, "OPTIONS", {}))
+        jax.block_until_ready(watched(*args))
     except nanguard.NumericalInstabilityException as error:
-        origin = error.report.to_dict()["origin"] or {}
+        report = error.report.to_dict()
+        origin = report["origin"] or {}
         in_case = Path(origin.get("file") or "").name == Path(case.__file__).name
-        return {**origin, "lines": [origin["line"]] if in_case else [], "detailed": True}
+        lines = [origin["line"]] if in_case else []
+        return {**origin, "lines": lines, "cause": report.get("cause"), "detailed": True}
     return None
 
 
@@ -97,11 +100,27 @@ def judge_fault(case: ModuleType, found: Finding | None) -> str | None:
         for key in ("kind", "phase", "iterations"):
             if key in expect and found.get(key) != expect[key]:
                 return f"{key} is {found.get(key)!r}, not {expect[key]!r}"
+        result = found.get("result")
+        if result and result["dtype"].startswith(("float", "bfloat", "complex")):
+            born = result["nan"] if found["kind"] == "nan" else result["posinf"] + result["neginf"]
+            if not born:
+                return f"says {found['kind']}, but the origin's result holds none"
     return None
 
 
-def judge(case: ModuleType, tool: Tool) -> tuple[str | None, str | None]:
-    """Return what is wrong on the healthy arguments, and on the faulty ones."""
+def judge_cause(case: ModuleType, found: Finding | None) -> str | None:
+    cause = (found or {}).get("cause")
+    return None if cause in case.CAUSES else f"cause is {cause!r}, not one of {case.CAUSES}"
+
+
+def judge(case: ModuleType, tool: Tool) -> tuple[str | None, str | None, str | None]:
+    """Return what is wrong on the healthy arguments, with the origin, and with the cause."""
+    found = None
+
+    def on_bad() -> str | None:
+        nonlocal found
+        found = tool(case, case.bad())
+        return judge_fault(case, found)
 
     def attempt(check: Callable[[], str | None]) -> str | None:
         try:
@@ -111,8 +130,10 @@ def judge(case: ModuleType, tool: Tool) -> tuple[str | None, str | None]:
 
     quiet = attempt(lambda: "false alarm" if tool(case, case.good()) else None)
     if case.EXPECT is None:
-        return quiet, None
-    return quiet, attempt(lambda: judge_fault(case, tool(case, case.bad())))
+        return quiet, None, None
+    origin = attempt(on_bad)
+    has_cause = tool is run_nanguard and hasattr(case, "CAUSES")
+    return quiet, origin, judge_cause(case, found) if has_cause else None
 
 
 def load(path: Path) -> ModuleType:
@@ -136,19 +157,22 @@ def main() -> int:
     if not cases:
         parser.error("no case matches")
     faulty = sum(case.EXPECT is not None for case in cases)
-    noisy = wrong = 0
+    explained = sum(hasattr(case, "CAUSES") for case in cases) * (options.tool == "nanguard")
+    noisy = wrong = misread = 0
     for case in cases:
-        on_good, on_bad = judge(case, TOOLS[options.tool])
+        on_good, on_bad, on_cause = judge(case, TOOLS[options.tool])
         noisy += on_good is not None
         wrong += on_bad is not None
-        for which, problem in (("good", on_good), ("bad", on_bad)):
+        misread += on_cause is not None
+        for which, problem in (("good", on_good), ("bad", on_bad), ("bad", on_cause)):
             if problem:
                 print(f"{case.__name__} {which}(): {problem}", flush=True)
     print(
         f"{options.tool} on jax {jax.__version__}: right origin {faulty - wrong}/{faulty}, "
+        f"right cause {explained - misread}/{explained}, "
         f"quiet on healthy arguments {len(cases) - noisy}/{len(cases)}"
     )
-    return int(bool(noisy or wrong))
+    return int(bool(noisy or wrong or misread))
 
 
 if __name__ == "__main__":

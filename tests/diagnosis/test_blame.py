@@ -116,23 +116,6 @@ def test_the_origin_carries_scope_stack_and_operands():
 
 
 @pytest.mark.parametrize(
-    ("fn", "advice"),
-    [
-        (lambda x: jnp.log(x - x), "log of 0"),
-        (lambda x: jnp.log(-x), "below 0"),
-        (lambda x: (x - x) / (x - x), "0 / 0"),
-        (lambda x: jnp.exp(x * 10), "above about 88.7"),
-        (lambda x: (x * 1e4).astype(jnp.float16), "before the cast"),
-        (lambda x: jnp.take(x, jnp.array([99])), "out of range"),
-        (lambda x: jnp.linalg.cholesky(-x), "positive definite"),
-        (jax.grad(lambda x: jnp.linalg.norm(x * 0)), "derivative of sqrt"),
-    ],
-)
-def test_the_hint_fits_the_operation_and_its_values(fn, advice):
-    assert advice in nanguard.diagnose(jax.jit(fn), X).hint
-
-
-@pytest.mark.parametrize(
     "use",
     [
         lambda y: y,

@@ -1,9 +1,14 @@
+import dataclasses
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import pytest
 
+import nanguard
 from tests.cases import score
-from tests.helpers import marked_by_imports
+from tests.diagnosis import oracle
+from tests.helpers import marked_by_imports, named
 
 pytestmark = pytest.mark.slow
 
@@ -11,5 +16,38 @@ CASES = sorted(set(Path(score.__file__).parent.glob("*.py")) - {Path(score.__fil
 
 
 @pytest.mark.parametrize("path", [*map(marked_by_imports, CASES)], ids=lambda path: path.stem)
-def test_quiet_when_healthy_and_right_when_not(path):
-    assert score.judge(score.load(path), score.run_nanguard) == (None, None)
+def test_quiet_when_healthy_and_right_and_true_when_not(path, events):
+    case = score.load(path)
+    assert score.judge(case, score.run_nanguard) == (None, None, None)
+    # In a chaotic rollout, two evaluations that round differently share no numbers.
+    if case.EXPECT is not None and path.stem != "long_rollout_gradient_explodes":
+        (event,) = named(events, "failure")
+        oracle.check(nanguard.Report.from_dict(event), case.step, *case.bad())
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [
+        {"values": (1.0,)},
+        {"index": (0,)},
+        {"kind": "nan"},
+        {"value": "inf"},
+        {"line": 1},
+        {"iterations": (1,)},
+        {"cause": "overflow"},
+        {"cause": "outside_domain"},
+        {"trail": (nanguard.report.TrailStep(primitive="log", kind="nan", file=__file__, line=1),)},
+    ],
+    ids=str,
+)
+def test_the_oracle_catches_a_false_claim(lie):
+    def step(x):
+        return jnp.log(x) * x
+
+    x = jnp.array([1.0, 0.0])
+    report = nanguard.diagnose(jax.jit(step), x)
+    oracle.check(report, step, x)
+    if not hasattr(report, next(iter(lie))):
+        lie = {"origin": dataclasses.replace(report.origin, **lie)}
+    with pytest.raises(AssertionError):
+        oracle.check(dataclasses.replace(report, **lie), step, x)

@@ -34,8 +34,14 @@ def test_every_spelling_is_guarded_once(jit, events):
     report = failure(step, BAD).report
     assert_blames_culprit(report)
     assert (report.function, report.step) == ("logarithm", 1)
-    assert 'NANGUARD_EXCLUDE="logarithm"' in report.hint
     assert len(named(events, "started")) == len(named(events, "failure")) == 1
+
+
+def test_a_function_with_no_loss_and_no_state_is_told_how_to_opt_out():
+    nanguard.enable()
+    helper = jax.jit(logarithm)
+    helper(GOOD)
+    assert 'NANGUARD_EXCLUDE="logarithm"' in failure(helper, BAD).report.hint
 
 
 def test_context_managers_nest_and_restore_jax():

@@ -58,6 +58,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         function=options.name,
         outputs_finite=not bad,
         lines=tuple(sorted(map(_line, by_line.values()), key=_badness)),
+        endless_loops=tuple(op.site.user_frame or Frame() for op in readings if readings[op].cuts),
     )
 
 

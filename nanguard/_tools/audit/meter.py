@@ -13,20 +13,19 @@ import numpy as np
 from nanguard._arrays.predicates import is_in_host_memory, is_inexact
 from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis import kernels, rules, tagger, tags
-from nanguard._diagnosis.tagger import Tagger
-from nanguard._program.interpreter import Tagged
-from nanguard._program.ir import Const, Op, Program, Var
+from nanguard._diagnosis.tagger import Question, Tagger
+from nanguard._diagnosis.zeros import NEVER_ZERO
+from nanguard._program.interpreter import Progress, Tagged
+from nanguard._program.ir import Const, Loop, Op, Program, Var
 
 # An operation in a loop meets its own earlier births, so there every label is aged at once.
 _NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)
 
-# With operands that are finite and not zero, these give zero only by underflow.
-_NEVER_ZERO = {"mul", "div", "exp", "exp2", "pow", "integer_pow", "square", "logistic", "erfc"}
-_NEVER_ZERO |= {"convert_element_type"}
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")
 _MASK_BELOW = -1e9
 _NEAR_MASK = 0.01
 _CHUNK = 1 << 18
+_QUESTION = Question(blames_libraries=False)
 
 
 class Reading(NamedTuple):
@@ -36,6 +35,7 @@ class Reading(NamedTuple):
     nan: Any = np.float32(0)
     inf: Any = np.float32(0)
     underflows: Any = np.float32(0)
+    cuts: Any = np.float32(0)  # for a loop: how often it was left because a NaN kept it going
     absmax: Any = np.float64(0)
 
     def plus(self, other: "Reading", xp: Any = np) -> "Reading":
@@ -78,14 +78,16 @@ def _is_real(x: Any) -> bool:
 
 
 def _is_measured(op: Op) -> bool:
-    return not op.programs and tagger.can_give_birth(op)
+    return (
+        op.may_never_end if isinstance(op, Loop) else not op.programs and tagger.can_give_birth(op)
+    )
 
 
 class _EagerMeter(Tagger):
     """Op by op, so that no fusion hides an overflow. Control flow runs compiled."""
 
     def __init__(self, program: Program, on_output: Callable[[int, Any], None]) -> None:
-        super().__init__({})
+        super().__init__({}, _QUESTION)
         self.masks = _finite_masks(program)
         self.outputs = {atom: position for position, atom in enumerate(program.outputs)}
         self.on_output = on_output
@@ -99,7 +101,7 @@ class _EagerMeter(Tagger):
     def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if not op.programs:
             return self.primitive(op, inputs)
-        inner = [x for program in op.programs for x in program.walk() if _is_measured(x)]
+        inner = list(filter(_is_measured, Program([], [op], []).walk()))
 
         def compiled(inputs: list[Tagged]) -> tuple[list[Tagged], list[Reading]]:
             meter = _StagedMeter(inner, self.masks)
@@ -113,7 +115,7 @@ class _EagerMeter(Tagger):
         if op.is_fatal_check:
             return []
         label = tags.DTYPE(_OLD + 1 + len(self.readings))
-        results = kernels.apply(op, inputs, label)[0]
+        results = kernels.apply(op, *self.prepared(op, inputs, label))[0]
         if _is_measured(op):
             self.readings[op] = jax.device_get(_read(op, inputs, results, label, self.masks))
         return results
@@ -123,17 +125,30 @@ class _StagedMeter(Tagger):
     """Takes the readings inside a compiled loop, and sums them over its iterations."""
 
     def __init__(self, ops: list[Op], masks: tuple[float, ...]) -> None:
-        super().__init__({}, [Reading() for _ in ops], _NEW)
+        super().__init__({}, _QUESTION, [Reading() for _ in ops], _NEW)
         self.positions = {op: position for position, op in enumerate(ops)}
         self.masks = masks
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         results = super().primitive(op, inputs)
         if op in self.positions:
-            position, self.state = self.positions[op], list(self.state)
-            reading = _read(op, inputs, results, _NEW, self.masks)
-            self.state[position] = self.state[position].plus(reading, jnp)
+            self._note(op, _read(op, inputs, results, _NEW, self.masks))
         return list(map(_aged, results))
+
+    def is_stuck(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
+        test = self.inherited_test(op, inputs, progress)
+        return False if test.tag is None else (test.tag != tags.CLEAN).any()
+
+    def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
+        end = self.advance(op, inputs, self.start(op, inputs), op.length, self.iterate)
+        if op in self.positions:
+            was_cut = jnp.any(self.inherited_test(op, inputs, end).value)
+            self._note(op, Reading(cuts=was_cut.astype(np.float32)))
+        return end.carry + end.stacked
+
+    def _note(self, op: Op, reading: Reading) -> None:
+        position, self.state = self.positions[op], list(self.state)
+        self.state[position] = self.state[position].plus(reading, jnp)
 
     def local_state(self) -> list[Reading]:
         return [Reading() for _ in self.state]
@@ -154,13 +169,13 @@ def _aged(x: Tagged) -> Tagged:
 def _read(
     op: Op, inputs: list[Tagged], results: list[Tagged], label: Any, masks: tuple[float, ...]
 ) -> Reading:
-    operands = [x.value for x in inputs] if rules.is_elementwise(op.name) else []
+    operands = [x.value for x in inputs] if rules.is_elementwise(op) else []
     exact = None
     if op.name in _CONTRACTIONS and results[0].value.dtype.itemsize < 4:
         wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
         exact = jaxprs.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
     floats = [x for x in results if is_inexact(x.value)]
-    settings = label, op.name in _NEVER_ZERO, masks
+    settings = label, op.name in NEVER_ZERO, masks
     arrays = operands, floats, exact
     if not all(map(_is_readable_in_place, jax.tree.leaves(arrays))):
         return _compiled_measure(*arrays, *settings)

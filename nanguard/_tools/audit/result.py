@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from nanguard._render import strict_json, text
+from nanguard.report import Frame
 
 _LINES_SHOWN = 15
 _HEADINGS = ("line", "operation", "born", "absmax", "headroom", "underflow", "overflows in", "")
@@ -38,13 +39,17 @@ class AuditLine:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Audit:
-    """`lines` has the worst first. If `outputs_finite`, every NaN and Inf in them was absorbed."""
+    """`lines` has the worst first. If `outputs_finite`, every NaN and Inf in them was absorbed.
+
+    `endless_loops` are those that a NaN or Inf kept running, so that the audit left them early.
+    """
 
     __module__ = "nanguard"
 
     function: str
     outputs_finite: bool
     lines: tuple[AuditLine, ...]
+    endless_loops: tuple[Frame, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as strict JSON data."""
@@ -59,6 +64,9 @@ class Audit:
         return "\n".join([f"Audit of {self.function}: {self._verdict()}", "", *table])
 
     def _verdict(self) -> str:
+        if self.endless_loops:
+            places = ", ".join(text.place(loop.file, loop.line) for loop in self.endless_loops)
+            return f"a NaN or Inf kept the loop at {places} running, so it was left early."
         if not self.outputs_finite:
             return "the outputs hold NaN or Inf; nanguard.diagnose tells which line is to blame."
         births = sum(bool(line.nan or line.inf) for line in self.lines)

@@ -1,0 +1,185 @@
+"""What the replay shows about one birth. Each fact is worked out when it is first asked for."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._diagnosis import derivatives, origin, rules, trail, wraps
+from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step
+from nanguard._diagnosis.passes import Birth
+from nanguard._diagnosis.recall import Recall
+from nanguard._diagnosis.search import Search
+from nanguard._program.ir import Branch, Op, Var
+from nanguard._program.trace import Trace
+from nanguard._trouble import Contained
+
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "is_finite")
+_LARGEST_MATRIX = 2048
+
+
+@dataclasses.dataclass(eq=False)
+class Evidence:
+    """A fact that cannot be had, say of an array too large to copy, is None or empty."""
+
+    fn: Callable[..., Any]
+    trace: Trace
+    search: Search
+    birth: Birth
+    recall: Recall
+
+    @property
+    def op(self) -> Op:
+        op = self.birth.path[-1]
+        assert isinstance(op, Op)
+        return op
+
+    @property
+    def is_input(self) -> bool:
+        return not isinstance(self.birth.path[-1], Op)
+
+    @property
+    def input_path(self) -> str | None:
+        source = self.birth.path[-1]
+        return self.path_of(source) if isinstance(source, Var) else None
+
+    def path_of(self, argument: Var) -> str:
+        return self.trace.input_paths[self.search.program.inputs.index(argument)]
+
+    @functools.cached_property
+    def is_only_passed_on(self) -> bool:
+        return trail.is_only_passed_on(self.search, self.birth)
+
+    @property
+    def dtype(self) -> Any:
+        return self.birth.result.dtype
+
+    @functools.cached_property
+    def kind(self) -> str:
+        return origin.kind_of(self.birth)
+
+    @functools.cached_property
+    def values(self) -> list[Any]:
+        """The operands at the culprit element, if the operation is elementwise."""
+        return origin.operand_values(self.birth)
+
+    @functools.cached_property
+    def passage(self) -> list[tuple[Op, str]]:
+        return trail.passage(self.search, self.birth)
+
+    @property
+    def nan_maker(self) -> Op | None:
+        """The operation that made NaN of the birth's Inf."""
+        makers = (op for op, kind in self.passage if kind == "nan")
+        return next(makers, None) if self.kind == "inf" else None
+
+    @functools.cached_property
+    def lineage(self) -> Lineage:
+        return Lineage(self.recall, self.birth)
+
+    @functools.cached_property
+    def step(self) -> Step | None:
+        with Contained():
+            return self.lineage.of_birth()
+        return None
+
+    def chain(self, position: int, *, last: bool = False) -> Chain:
+        """Where an elementwise operation's operand came from."""
+        if self.step is None or not self.step.inputs:
+            return Chain([])
+        return self.lineage.follow(self.step.inputs[position], last=last)
+
+    @functools.cached_property
+    def bad_operand(self) -> Any:
+        """A NaN or Inf that fed the culprit element. Since that is a birth, it is a constant."""
+        if self.values:
+            bad = [value for value in self.values if not np.isfinite(value)]
+            return min(bad, key=lambda value: not np.isnan(value), default=None)
+        return self._bad_feeder.value if self._bad_feeder else None
+
+    @functools.cached_property
+    def _bad_feeder(self) -> Element | None:
+        if self.step is None or all(np.isfinite(x).all() for x in self.step.operands):
+            return None
+        with Contained():
+            return self.lineage.feeder(self.step, "nan") or self.lineage.feeder(self.step, "inf")
+        return None
+
+    @functools.cached_property
+    def constant(self) -> Element | None:
+        """The element of the constant that `bad_operand` is."""
+        return self.lineage.follow(self._bad_feeder).given if self._bad_feeder else None
+
+    @functools.cached_property
+    def function(self) -> Op | None:
+        """The function whose derivative the operation is a term of."""
+        return derivatives.function_of(self.trace.for_replay, self.op)
+
+    @functools.cached_property
+    def where(self) -> Op | None:
+        """The `where` that discards the bad value, and yet lets it into a gradient."""
+        with Contained():
+            carriers = [op for op, _ in self.passage]
+            program = self.trace.for_replay
+            return derivatives.discarding_where(program, self.search, self.birth, carriers)
+        return None
+
+    @functools.cached_property
+    def wrap(self) -> wraps.Wrap | None:
+        if self.step is None:
+            return None
+        operands = self.step.inputs or ([self.stray_index[0]] if self.stray_index else [])
+        with Contained():
+            return wraps.find(self.search.program, self.lineage, operands)
+        return None
+
+    @functools.cached_property
+    def stray_index(self) -> tuple[Element, int] | None:
+        """For a gather: the index that is out of range, and the axis that it is for."""
+        if self.op.name != "gather" or self.step is None:
+            return None
+        table, indices = self.step.operands
+        index = self.step.element.index
+        row = tuple(index[axis] for axis in rules.index_axes(self.op, len(index)))
+        for column, axis in enumerate(self.op.params["dimension_numbers"].start_index_map):
+            highest = table.shape[axis] - self.op.params["slice_sizes"][axis]
+            if not 0 <= int(indices[(*row, column)]) <= highest:
+                return self.step.operand(1, (*row, column)), axis
+        return None
+
+    @functools.cached_property
+    def matrix(self) -> np.ndarray | None:
+        """The first operand's matrix that the culprit element belongs to, in double precision."""
+        if self.step is None or self.step.operands[0].shape[-1] > _LARGEST_MATRIX:
+            return None
+        matrix = self.step.operands[0][self.step.element.index[:-2]]
+        return np.asarray(matrix, np.complex128 if np.iscomplexobj(matrix) else np.float64)
+
+    @functools.cached_property
+    def condition(self) -> Step | None:
+        """The comparison that picked a constant, through `where` or `cond`."""
+        *context, _ = self.birth.path
+        with Contained():
+            if self.op.name == "select_n" and self.step:
+                return self._comparison(self.step.inputs[0])
+            if len(context) > 1 and isinstance(branch := context[-2], Branch):
+                return self._comparison(self.lineage.read(tuple(context[:-2]), branch.inputs[0]))
+        return None
+
+    def _comparison(self, decision: Element) -> Step | None:
+        step = self.lineage.maker(decision)
+        if step is None or step.op.name in _COMPARISONS:
+            return step
+        if step.op.name == "not":
+            return self._comparison(step.inputs[0])
+        feeder = self.lineage.feeder(step, "not zero" if step.element.value else "zero")
+        is_logic = step.op.name in ("and", "or", "reduce_and", "reduce_or", "clamp")
+        return self._comparison(feeder) if is_logic and feeder else None
+
+    def is_zero(self, value: Any) -> bool:
+        """Subnormals count, as XLA flushes them."""
+        is_wide = jnp.finfo(self.dtype).bits > 32
+        return bool(abs(value) < np.finfo(np.float64 if is_wide else np.float32).tiny)

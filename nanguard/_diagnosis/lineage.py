@@ -1,0 +1,276 @@
+"""Follows one element backwards: where a 0, a negative or a constant came from."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._arrays.statistics import unravel
+from nanguard._compat import jaxprs
+from nanguard._diagnosis import kernels, rules, tags
+from nanguard._diagnosis.passes import Birth, Path
+from nanguard._diagnosis.recall import Recall
+from nanguard._errors import CannotReplay
+from nanguard._program.interpreter import Tagged
+from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Var
+from nanguard._trouble import Contained
+
+_MOST_STEPS = 48
+_MOST_ELEMENTS = 1 << 26  # in one operation's operands, which are copied to the host
+_ZERO_IF_ONE_IS = ("reduce_prod", "cumprod", "scatter-mul")
+_CONTRACTIONS = ("dot_general", "conv_general_dilated")
+
+
+@dataclasses.dataclass(frozen=True)
+class Element:
+    """One number of one value, in one loop iteration."""
+
+    context: Path
+    atom: Atom
+    index: tuple[int, ...]
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The operation that made an element, with its arrays on the host."""
+
+    element: Element
+    op: Op
+    operands: list[np.ndarray]
+    results: list[np.ndarray]
+
+    @functools.cached_property
+    def inputs(self) -> list[Element]:
+        """The operands at the element's own position. Empty unless the operation is elementwise."""
+        if not (rules.is_elementwise(self.op) or self.op.name == "select_n"):
+            return []
+        places = [
+            tuple(min(i, size - 1) for i, size in zip(self.element.index, x.shape, strict=False))
+            for x in self.operands
+        ]
+        return [self.operand(position, index) for position, index in enumerate(places)]
+
+    def operand(self, position: int, index: tuple[int, ...]) -> Element:
+        value = number(self.operands[position][index])
+        return Element(self.element.context, self.op.inputs[position], index, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """The steps that passed an element on, nearest first.
+
+    Attributes:
+        source: The last step, if it made such a value from unlike ones: a 0 from no 0.
+        given: Or the constant, or the step's argument, that already held it. If both are None,
+            the chain could not be followed to its end.
+    """
+
+    steps: list[Step]
+    source: Step | None = None
+    given: Element | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [step.op.name for step in self.steps]
+
+
+class Lineage:
+    """From each element, goes on to the one like it among those that fed it.
+
+    A 0 leads to a 0, a negative to the most negative, a positive to the largest, NaN to NaN.
+    """
+
+    def __init__(self, recall: Recall, birth: Birth) -> None:
+        self.recall = recall
+        *context, source = birth.path
+        depth = sum(isinstance(step, Mapped) for step in context)
+        self._device, index = birth.index[:depth], birth.index[depth:]
+        atom = source.outputs[birth.position] if isinstance(source, Op) else source
+        assert isinstance(atom, Var)
+        self._birth = tuple(context), atom, index, source
+
+    def of_birth(self) -> Step:
+        context, atom, index, op = self._birth
+        assert isinstance(op, Op)
+        return self._step(Element(context, atom, index, None), op)
+
+    def follow(self, element: Element, *, last: bool = False) -> Chain:
+        """Among equals, as in a sum of zeros, it takes the first element, or the `last`."""
+        steps: list[Step] = []
+        with Contained():  # what was found so far stands
+            while len(steps) < _MOST_STEPS:
+                element, op = self._to_maker(element)
+                if op is None:
+                    return Chain(steps, given=element)
+                steps.append(step := self._step(element, op))
+                if (feeder := self._like_result(step, last)) is None:
+                    return Chain(steps, source=step)
+                element = feeder
+        return Chain(steps)
+
+    def maker(self, element: Element) -> Step | None:
+        """The nearest step that did more than move or cast the element."""
+        with Contained():
+            for _ in range(_MOST_STEPS):
+                element, op = self._to_maker(element)
+                if op is None:
+                    break
+                step = self._step(element, op)
+                is_copy = rules.only_moves_data(op) or op.name == "convert_element_type"
+                if not is_copy or (feeder := self._like_result(step, False)) is None:
+                    return step
+                element = feeder
+        return None
+
+    def feeder(self, step: Step, kind: str, last: bool = False) -> Element | None:
+        """The largest element of a `kind` (see `_is_of_kind`) that feeds the step's own."""
+        return self._feeder(step, kind, rules.data_positions(step.op), last)
+
+    def read(self, context: Path, atom: Atom, index: tuple[int, ...] = ()) -> Element:
+        return Element(context, atom, index, number(self._arrays(context, [atom])[0][index]))
+
+    def _like_result(self, step: Step, last: bool) -> Element | None:
+        kind, positions = kind_of(step.element.value), rules.data_positions(step.op)
+        is_blend = not (step.inputs or rules.only_moves_data(step.op))
+        if kind == "zero" and is_blend and step.op.name not in _ZERO_IF_ONE_IS:
+            # One 0 among the terms of a sum says nothing.
+            mixed = [i for i in positions if self._feeder(step, "not zero", [i], last)]
+            is_product = step.op.name in _CONTRACTIONS
+            positions = [i for i in positions if i not in mixed] if is_product or not mixed else []
+        return self._feeder(step, kind, positions, last)
+
+    def _feeder(self, step: Step, kind: str, positions: list[int], last: bool) -> Element | None:
+        # On a tie the newest operand wins: a cotangent is newer than a residual.
+        program = self.recall.program(step.element.context)
+        makers = [program.makers.get(atom) for atom in step.op.inputs]
+        ages = [-program.ops.index(op) if op else 1 for op in makers]
+        positions = sorted(positions, key=lambda i: (isinstance(step.op.inputs[i], Const), ages[i]))
+        positions = [i for i in positions if rules.takes_tags(step.operands[i])]
+        if not step.inputs:
+            return _by_rule(step, kind, positions, last) if positions else None
+        found = [step.inputs[i] for i in positions if _is_of_kind(step.inputs[i].value, kind)]
+        if step.op.name == "select_n":
+            found = [x for x in found if x is step.inputs[1 + int(step.inputs[0].value)]]
+        elif step.op.name in ("max", "min", "clamp"):
+            found = [x for x in found if x.value == step.element.value or np.isnan(x.value)]
+        return max(found, key=lambda x: abs(x.value), default=None)
+
+    def _step(self, element: Element, op: Op) -> Step:
+        atoms = [*op.inputs, *op.outputs]
+        is_large = sum(getattr(atom.aval, "size", 0) for atom in atoms) > _MOST_ELEMENTS
+        if is_large or not all(rules.takes_tags(atom.aval) for atom in atoms):
+            raise CannotReplay(f"{op.name} has operands that cannot be copied to the host")
+        arrays = self._arrays(element.context, atoms)
+        operands, results = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
+        value = number(results[op.outputs.index(element.atom)][element.index])  # type: ignore[arg-type]
+        return Step(dataclasses.replace(element, value=value), op, operands, results)
+
+    def _arrays(self, context: Path, atoms: list[Atom]) -> list[np.ndarray]:
+        values = self.recall.values(context, atoms)
+        if any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in values):
+            raise CannotReplay("the values are spread over several processes")
+        device = self._device[: sum(isinstance(step, Mapped) for step in context)]
+        arrays = [np.asarray(x, atom.aval.dtype) for x, atom in zip(values, atoms, strict=True)]
+        pairs = zip(arrays, atoms, strict=True)
+        return [x if isinstance(atom, Const) else np.asarray(x[device]) for x, atom in pairs]
+
+    def _to_maker(self, element: Element) -> tuple[Element, Op | None]:
+        """Step into and out of control flow, as far as a primitive, a constant or an argument."""
+        for _ in range(_MOST_STEPS):
+            context, atom, index = element.context, element.atom, element.index
+            program = self.recall.program(context)
+            op = program.makers.get(atom)
+            if isinstance(atom, Const) or (op is None and not context) or (op and not op.programs):
+                return element, op
+            if op is not None:
+                moved = self._into(op, context, op.outputs.index(atom), index)
+            elif atom in program.inputs:
+                moved = _out_of(context, program.inputs.index(atom), index)
+            else:
+                break
+            element = Element(*moved, element.value)
+        raise CannotReplay("the value cannot be followed through this loop")
+
+    def _into(
+        self, op: Op, context: Path, position: int, index: tuple[int, ...]
+    ) -> tuple[Path, Atom, tuple[int, ...]]:
+        if isinstance(op, Branch):
+            chosen = self.read(context, op.inputs[0]).value if op.branches[1:] else 0
+            arm = int(np.clip(chosen, 0, len(op.branches) - 1))
+            return (*context, op, arm), op.branches[arm].outputs[position], index
+        if not (isinstance(op, Loop) and op.length):
+            raise CannotReplay(f"a value cannot be followed back into a {op.name}")
+        if position < op.carried:
+            return (*context, op, op.length - 1), op.body.outputs[position], index
+        return (*context, op, op.position(index[0])), op.body.outputs[position], index[1:]
+
+
+def _out_of(context: Path, position: int, index: tuple[int, ...]) -> tuple[Path, Atom, Any]:
+    op, count = context[-2:] if isinstance(context[-1], int) else (context[-1], None)
+    if isinstance(op, Branch):
+        return context[:-2], op.inputs[1 + position], index
+    if not (isinstance(op, Loop) and isinstance(count, int)):
+        raise CannotReplay("a value cannot be followed out of a shard_map")
+    carried = position - op.body_consts
+    if 0 <= carried < op.carried and count:
+        return (*context[:-1], count - 1), op.body.outputs[carried], index
+    index = (op.position(count), *index) if carried >= op.carried else index
+    return context[:-2], op.inputs[op.test_consts + position], index
+
+
+def _by_rule(step: Step, kind: str, positions: list[int], last: bool) -> Element | None:
+    """Send ranks through the primitive's rule in place of tags, and then the best ones' places."""
+    if step.op.is_collective or not rules.has_rule(step.op):
+        raise CannotReplay(f"a value cannot be followed back through {step.op.name}")
+    op = dataclasses.replace(step.op, eqn=jaxprs.on_one_device(step.op.eqn))
+    result = step.op.outputs.index(step.element.atom)  # type: ignore[arg-type]
+
+    def arriving(marks: dict[int, np.ndarray]) -> int:
+        operands = [Tagged(x, marks.get(i)) for i, x in enumerate(step.operands)]
+        arrived = kernels.inherited(op, operands, step.results)[result]
+        return int(np.broadcast_to(arrived, step.results[result].shape)[step.element.index])
+
+    ranks = {i: _ranks(step.operands[i], kind) for i in positions}
+    if (best := arriving(ranks)) >= tags.UNSURE:
+        return None
+    offsets = dict(zip(positions, np.cumsum([0, *(x.size for x in ranks.values())]), strict=False))
+    places = {i: np.arange(x.size)[:: -1 if last else 1].reshape(x.shape) for i, x in ranks.items()}
+    numbers = {i: np.where(ranks[i] == best, offsets[i] + places[i], tags.CLEAN) for i in positions}
+    found = arriving({i: x.astype(tags.DTYPE) for i, x in numbers.items()})
+    position = next(i for i in reversed(positions) if offsets[i] <= found and ranks[i].size)
+    flat = places[position].flat[found - offsets[position]]
+    return step.operand(position, unravel(int(flat), ranks[position].shape))
+
+
+def _ranks(array: np.ndarray, kind: str) -> np.ndarray:
+    """Smaller for a larger magnitude, and `CLEAN` for the elements of other kinds."""
+    with np.errstate(all="ignore"):
+        wide = array if array.dtype.kind in "fc" else array.astype(np.float32)
+        size = np.nan_to_num(np.abs(wide).astype(np.float32))
+    ranks = (np.float32(np.inf).view(tags.DTYPE) - np.asarray(size).view(tags.DTYPE)) >> 2
+    return np.where(_is_of_kind(wide, kind), ranks, tags.CLEAN).astype(tags.DTYPE)
+
+
+def kind_of(value: Any) -> str:
+    return next(k for k in ("nan", "inf", "zero", "negative", "positive") if _is_of_kind(value, k))
+
+
+def _is_of_kind(x: Any, kind: str) -> Any:
+    is_negative = np.isfinite(x) & (np.real(x) < 0)
+    return {
+        "nan": np.isnan(x),
+        "inf": np.isinf(x) & ~np.isnan(x),
+        "zero": x == 0,
+        "not zero": x != 0,
+        "negative": is_negative,
+        "positive": np.isfinite(x) & ~is_negative & (x != 0),
+    }[kind]
+
+
+def number(scalar: Any) -> Any:
+    """A numpy scalar as a Python number."""
+    return float(scalar) if jnp.issubdtype(scalar.dtype, jnp.floating) else scalar.item()

@@ -1,0 +1,97 @@
+"""Gets back values that a replay has dropped, by running it again as far as they are made."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nanguard._diagnosis import rules
+from nanguard._diagnosis.passes import Birth, Decided, Pass, Path
+from nanguard._diagnosis.search import Search
+from nanguard._errors import CannotReplay
+from nanguard._program.interpreter import Tagged
+from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
+
+_MOST_PASSES = 6
+_SPARE_BYTES = 32 << 20
+_SPARE_VALUES = 256
+
+
+class Recall:
+    """Each pass also keeps the values just before those asked for, as they are asked for next.
+
+    A `context` is a path that ends in a loop iteration, an arm or a `shard_map`; or is empty.
+    """
+
+    def __init__(self, search: Search, birth: Birth) -> None:
+        self.search = search
+        self._passes = 0
+        self._known: dict[tuple[Path, Atom], Any] = {}
+        *context, source = birth.path
+        if isinstance(source, Op):
+            atoms, arrays = (*source.inputs, *source.outputs), (*birth.operands, *birth.results)
+            self._known = {(tuple(context), a): x for a, x in zip(atoms, arrays, strict=True)}
+
+    def program(self, context: Path) -> Program:
+        program = self.search.program
+        for position, step in enumerate(context):
+            if isinstance(step, Loop | Mapped):
+                program = step.body
+            elif isinstance(step, Branch):
+                program = step.branches[context[position + 1]]  # type: ignore[index]
+        return program
+
+    def values(self, context: Path, atoms: Sequence[Atom]) -> list[Any]:
+        """Inside a `shard_map`, all but constants come stacked by device."""
+        if not context:
+            inputs = zip(self.search.program.inputs, self.search.inputs, strict=True)
+            self._known.update({((), var): value for var, value in inputs})
+        if missing := [a for a in atoms if isinstance(a, Var) and (context, a) not in self._known]:
+            self._fetch(context, missing)
+        return [a.value if isinstance(a, Const) else self._known[context, a] for a in atoms]
+
+    def _fetch(self, context: Path, missing: list[Var]) -> None:
+        if (passes := self._passes + 1) > _MOST_PASSES:
+            raise CannotReplay("following a value further back would take too many replays")
+        self._passes = passes
+        spare = (
+            v for v in _before(self.program(context), missing) if (context, v) not in self._known
+        )
+        wanted = list(dict.fromkeys([*missing, *spare]))
+        walk = _Keeping(self.search, context, wanted)
+        walk.winner()
+        kept = {(context, wanted[i]): value for i, value in (walk.captured or {}).items()}
+        if any((context, var) not in kept for var in missing):
+            raise CannotReplay("a replay did not come to the value that was wanted")
+        self._known |= kept
+
+
+def _before(program: Program, variables: list[Var]) -> Iterator[Var]:
+    """The values that feed these, nearest first, as many as are cheap to keep."""
+    queue, seen, room = collections.deque(variables), set(variables), _SPARE_BYTES
+    while queue and len(seen) < _SPARE_VALUES:
+        maker = program.makers.get(queue.popleft())
+        for var in (*maker.inputs, *maker.outputs) if maker else ():
+            if isinstance(var, Var) and var not in seen and rules.takes_tags(var.aval):
+                seen.add(var)
+                if (size := var.aval.size * var.aval.dtype.itemsize) <= room:
+                    room -= size
+                    queue.append(var)
+                    yield var
+
+
+class _Keeping(Pass):
+    """A pass that opens one context, and keeps some of its values by their place in `wanted`."""
+
+    def __init__(self, search: Search, context: Path, wanted: list[Var]) -> None:
+        super().__init__(search, context)
+        self.wanted = {var: i for i, var in enumerate(wanted)}
+
+    def is_decided(self, next_op: Op) -> bool:
+        return False
+
+    def observe(self, var: Var, x: Tagged) -> Tagged:
+        if self.path == self.focus and var in self.wanted:
+            self.captured = {**(self.captured or {}), self.wanted[var]: x.value}
+            if self.eager and len(self.captured) == len(self.wanted):
+                raise Decided
+        return super().observe(var, x)

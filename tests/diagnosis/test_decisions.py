@@ -1,0 +1,186 @@
+"""A bad value that steers the step, an integer that wraps, and a value that a library writes."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy import stats
+
+import nanguard
+from tests.diagnosis import oracle
+from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, named
+
+TABLE = np.float32([1, 2, -np.inf, 4])
+
+STEERED = {
+    "where": lambda y: jnp.where(y.sum() > -9, 1.0, -jnp.inf),
+    "sentinel": lambda y: jnp.where(jnp.isfinite(y), y, -jnp.inf),
+    "cond": lambda y: lax.cond(y.sum() > -9, lambda: 1.0, lambda: jnp.inf),
+    "cond that computes": lambda y: lax.cond(y.sum() > -9, jnp.exp, jnp.sqrt, -GOOD),
+    "argmin": lambda y: jnp.asarray(TABLE)[jnp.argmin(y)],
+    "argsort": lambda y: jnp.asarray(TABLE)[jnp.argsort(y)][-1:],
+    "top k": lambda y: jnp.asarray(TABLE)[lax.top_k(jnp.abs(y), 1)[1]],
+    "any": lambda y: jnp.where(jnp.isnan(y).any(), jnp.nan, 1.0),
+    "loop ends early": lambda y: lax.while_loop(
+        lambda c: c[0] < 9, lambda c: (c[0] + 1, 1.0), (y.sum(), jnp.inf)
+    )[1],
+    "loop runs on": lambda y: lax.while_loop(
+        lambda c: ~(y.sum() > 0) & (c[0] < 50), lambda c: (c[0] + 1, c[1] * 99), (0, 1.0)
+    )[1],
+}
+
+
+@pytest.mark.parametrize("use", STEERED.values(), ids=STEERED)
+def test_a_nan_that_chose_the_bad_output_is_the_origin(use):
+    def step(x):
+        y = jnp.log(x)  # culprit
+        return use(y)
+
+    assert nanguard.diagnose(jax.jit(step), GOOD) is None
+    report = nanguard.diagnose(jax.jit(step), BAD)
+    assert_blames_culprit(report, primitive="log", kind="nan", index=(2,))
+    assert "allow_inf" not in report.hint
+    oracle.check(report, step, BAD)
+
+
+INNOCENT = {
+    "replaced": lambda y, fault: jnp.where(jnp.isnan(y), 0, y) + fault,
+    "replaced with the fault": lambda y, fault: jnp.where(jnp.isnan(y), fault, y),
+    "masked out as well": lambda y, fault: jnp.where((BAD > 0) & (y > -9), y, fault),
+    "chose a finite value": lambda y, fault: jnp.where(y > 0, 1.0, 2.0) * fault,
+}
+
+
+@pytest.mark.parametrize("use", INNOCENT.values(), ids=INNOCENT)
+def test_a_nan_that_is_handled_stays_innocent(use):
+    def step(x):
+        y = jnp.log(x)
+        fault = jnp.sqrt(-x * x)  # culprit
+        return use(y, fault)
+
+    assert_blames_culprit(nanguard.diagnose(jax.jit(step), BAD))
+
+
+def test_the_switch_stops_at_an_inf_that_a_nan_chose_and_not_at_padding(events):
+    nanguard.enable()
+    sentinel = jax.jit(lambda x: STEERED["sentinel"](jnp.log(x)))
+    padded = jax.jit(lambda x: jnp.logaddexp(*jnp.where(x > 0, x, -jnp.inf)[2:3].repeat(2)))
+    density = jax.jit(lambda x: stats.uniform.logpdf(x, 0, 5))
+    assert failure(sentinel, BAD).report.origin.primitive == "log"
+    assert padded(BAD) == density(BAD)[2] == -np.inf
+    assert [event["kind"] for event in named(events, "warning")] == ["inf_allowed"] * 2
+
+
+def test_the_switch_stops_at_an_inf_that_a_loop_computed_with():
+    nanguard.enable()
+    doubled = jax.jit(lambda x: lax.scan(lambda c, _: (c * 2, None), x, length=2)[0])
+    kept = jax.jit(lambda x: lax.scan(lambda c, _: (jnp.maximum(c, TABLE), None), x, length=2)[0])
+    assert kept(TABLE)[2] == -np.inf
+    assert failure(doubled, TABLE).report.cause == "bad_input"
+
+
+def test_an_inf_that_a_library_returns_is_born_in_its_call():
+    def step(x):
+        density = stats.expon.logpdf(x)  # culprit
+        return density - density.mean()
+
+    report = nanguard.diagnose(jax.jit(step), BAD)
+    assert_blames_culprit(report, kind="inf", index=(2,))
+    assert report.cause == "library_gave_up"
+    assert "-3 < 0 is true" in report.hint
+    assert report.origin.inside.file.endswith("expon.py")
+
+
+WRAPS = {
+    "squares of samples": (lambda x: x * x, lambda y: jnp.sqrt(y.mean()), np.int16([200, 210])),
+    "narrowing cast": (lambda x: x.astype(jnp.int8), lambda y: 1 / y, np.int32([256, 3])),
+    "count": (lambda x: lax.reduce_sum(x, (0,)), jnp.log, np.int8([100, 100])),
+    "flat index": (lambda x: x * 2**30, lambda y: jnp.take(GOOD, y), np.int32([3, 0])),
+}
+
+
+@pytest.mark.parametrize("name", WRAPS)
+def test_an_integer_that_wraps_is_the_origin(name):
+    wrap, use, x = WRAPS[name]
+
+    def step(x):
+        return use(wrap(x))
+
+    report = nanguard.diagnose(jax.jit(step), x)
+    assert report.cause == "integer_overflow"
+    assert report.origin.result.dtype.startswith("int")
+    oracle.check(report, step, x)
+
+
+def test_a_wrap_that_a_hash_means_is_no_origin():
+    def step(x):
+        bucket = (x * 65536 * 65536 + 7) % 7
+        return jnp.log(bucket)  # culprit
+
+    report = nanguard.diagnose(jax.jit(step), np.int32([3]))
+    assert_blames_culprit(report)
+    assert report.cause == "pole"
+
+
+@pytest.mark.parametrize(
+    ("harmless", "x"),
+    [
+        (lambda x: jnp.log(1 - jnp.tanh(x).astype(jnp.float32)), jnp.full(4, 5, jnp.bfloat16)),
+        (lambda x: jnp.log(jnp.exp(x)), np.float32([100, 1])),
+    ],
+    ids=["excess precision", "rewritten"],
+)
+def test_a_line_that_fails_only_op_by_op_is_not_blamed(harmless, x):
+    @jax.jit
+    def step(x, variance):
+        first = harmless(x).sum()
+        return first + lax.rsqrt(variance).sum()  # culprit
+
+    if np.isfinite(harmless(x)).all() or not np.isfinite(step(x, GOOD)):
+        pytest.skip("this compiler rounds as op-by-op execution does")
+    report = nanguard.diagnose(step, x, 0 * GOOD)
+    assert_blames_culprit(report)
+    assert (report.verdict, report.cause) == ("computed", "pole")
+
+
+def settle(x):
+    start = jnp.sqrt(x)  # culprit
+    return lax.while_loop(lambda c: ~jnp.all(c < 1e-3), lambda c: 0.5 * c, start)
+
+
+def settle_by_flag(x):
+    def halve(carry):
+        smaller = jnp.sqrt(carry[0]) ** 2 / 2  # culprit
+        return smaller, (smaller < 1e-3).all()
+
+    return lax.while_loop(lambda carry: ~carry[1], halve, (x, False))[0]
+
+
+@pytest.mark.parametrize("loop", [settle, settle_by_flag, lambda x: jax.vmap(settle)(x[:, None])])
+def test_a_loop_that_a_nan_keeps_running_ends_with_a_report(loop):
+    watched = nanguard.watch(jax.jit(loop), at="ops")
+    np.testing.assert_array_equal(watched(GOOD), loop(GOOD))
+    assert_blames_culprit(failure(watched, BAD).report, primitive="sqrt")
+    assert not nanguard.audit(loop, GOOD).endless_loops
+    audit = nanguard.audit(loop, BAD)
+    assert audit.lines[0].source.endswith("# culprit")
+    assert "kept the loop at test_decisions.py" in str(audit)
+
+
+def test_a_long_loop_that_only_carries_a_nan_runs_to_its_end():
+    def step(x):
+        return lax.while_loop(lambda c: c[0] < 3000, lambda c: (c[0] + 1, c[1]), (0, jnp.log(x)))
+
+    assert nanguard.watch(jax.jit(step), at="ops", on_error="warn")(BAD)[0] == 3000
+    assert not nanguard.audit(step, BAD).endless_loops
+
+
+def test_the_trail_names_the_operation_that_makes_nan_in_a_later_iteration():
+    def model(layers, x):
+        return lax.scan(lambda x, w: ((x @ w) * 300, None), x, layers)[0].astype(jnp.float32).mean()
+
+    args = jnp.tile(jnp.float16([[1, 1], [-1, 1]]), (5, 1, 1)), jnp.float16([[1, 2]])
+    report = nanguard.diagnose(jax.jit(model), *args)
+    assert [step.primitive for step in report.trail if step.kind == "nan"][:1] == ["dot_general"]
+    oracle.check(report, model, *args)

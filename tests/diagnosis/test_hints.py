@@ -1,0 +1,404 @@
+"""Each piece of advice is applied, and the result compared with a float64 or closed-form answer."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax, nn
+from jax.scipy import special, stats
+
+import nanguard
+from tests import training
+from tests.diagnosis import oracle
+from tests.helpers import BAD, GOOD, failure
+
+MASK = np.array([False, True, True])
+
+
+def in_float64(fn):
+    def exact(x):
+        with jax.enable_x64(True):
+            return np.asarray(fn(jnp.asarray(x, jnp.float64)))
+
+    return exact
+
+
+def shielded(f, ok, safe, other):
+    return lambda x: jnp.where(ok(x), f(jnp.where(ok(x), x, safe)), other).sum()
+
+
+def steadiness(floor):
+    return jax.grad(lambda x: (x[0] * lax.rsqrt(jnp.maximum((x * x).sum(0), floor))).sum())
+
+
+def max_pool(padding):
+    return lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2,), (2,), [(0, padding)])
+
+
+def largest(x):
+    return jax.ops.segment_max(x, np.array([0, 0, 2]), 3)
+
+
+def case(cause, words, x, broken, mended, true=None):
+    """`true` is the answer, or a function of `x`; by default the broken function in float64."""
+    x = np.float32(x) if isinstance(x, list) else x
+    return pytest.param(
+        cause, words, x, broken, mended, in_float64(broken) if true is None else true, id=words
+    )
+
+
+CASES = [
+    case("pole", "log_softmax", [0, 150], lambda x: jnp.log(nn.softmax(x)), nn.log_softmax),
+    case("pole", "log_sigmoid` of", [-150], lambda x: jnp.log(nn.sigmoid(x)), nn.log_sigmoid),
+    case("pole", "logsumexp` of", [-150, -151], lambda x: jnp.log(jnp.exp(x).sum()), nn.logsumexp),
+    case("pole", "logcdf", [-20], lambda x: jnp.log(stats.norm.cdf(x)), stats.norm.logcdf),
+    case(
+        "pole",
+        "logs of the factors",
+        [1e-30] * 2,
+        lambda x: jnp.log(x.prod()),
+        lambda x: jnp.log(x).sum(),
+    ),
+    case(
+        "pole",
+        "Work with logs",
+        [-150],
+        lambda x: jnp.log(2 * jnp.exp(x)),
+        lambda x: math.log(2) + x,
+    ),
+    case(
+        "pole",
+        "log_sigmoid(-x)",
+        [20],
+        lambda x: jnp.log(1 - nn.sigmoid(x)),
+        lambda x: nn.log_sigmoid(-x),
+    ),
+    case(
+        "pole",
+        "softplus(-2 * x)",
+        [10],
+        lambda x: jnp.log(1 - jnp.tanh(x) ** 2),
+        lambda x: 2 * (jnp.log(2) - x - nn.softplus(-2 * x)),
+    ),
+    case("pole", "expm1", [-1e-9], lambda x: 1 / (1 - jnp.exp(x)), lambda x: 1 / -jnp.expm1(x)),
+    case(
+        "pole",
+        "sin(x / 2)",
+        [1e-4],
+        lambda x: jnp.log(1 - jnp.cos(x)),
+        lambda x: jnp.log(2 * jnp.sin(x / 2) ** 2),
+    ),
+    case(
+        "pole",
+        "other tail",
+        [6, 7],
+        lambda x: jnp.log(stats.norm.cdf(x[1]) - stats.norm.cdf(x[0])),
+        lambda x: jnp.log(stats.norm.sf(x[0]) - stats.norm.sf(x[1])),
+    ),
+    case(
+        "pole",
+        "xlogy",
+        [0.5, 0],
+        lambda p: p * jnp.log(p),
+        lambda p: special.xlogy(p, p),
+        [-math.log(2) / 2, 0],
+    ),
+    case(
+        "pole",
+        "d == 0, 1, d",
+        [0, 2],
+        lambda n: 3 * n / n,
+        lambda n: 3 * n / jnp.where(n == 0, 1, n),
+        [0, 3],
+    ),
+    case(
+        "pole",
+        "logits, where=mask",
+        [150, 1, 2],
+        lambda x: (p := nn.softmax(x) * MASK) / p.sum(),
+        lambda x: nn.softmax(x, where=MASK),
+    ),
+    case(
+        "pole",
+        "in float32 avoids",
+        np.float16([0, 1]),
+        lambda x: x / (x + 1e-8),
+        lambda x: (y := x.astype(jnp.float32)) / (y + 1e-8),
+    ),
+    case(
+        "outside_domain",
+        "Subtract before squaring",
+        [1000.01, 1000.02, 1000.04],
+        lambda x: jnp.sqrt((x * x).mean() - x.mean() ** 2),
+        lambda x: jnp.sqrt(jnp.var(x)),
+    ),
+    case(
+        "outside_domain",
+        "jnp.maximum(x, 0)",
+        [1, 1 + 2**-23],
+        lambda x: jnp.sqrt(x[0] - x[1]),
+        lambda x: jnp.sqrt(jnp.maximum(x[0] - x[1], 0)),
+        0,
+    ),
+    case(
+        "outside_domain",
+        "jnp.clip",
+        [1 + 2**-23],
+        jnp.arccos,
+        lambda x: jnp.arccos(jnp.clip(x, -1, 1)),
+        [0],
+    ),
+    case(
+        "overflow",
+        "softplus(x)",
+        [100],
+        lambda x: jnp.log1p(jnp.exp(x)) * 2,
+        lambda x: nn.softplus(x) * 2,
+    ),
+    case(
+        "overflow",
+        "logsumexp`, which",
+        [100, 99],
+        lambda x: jnp.log(jnp.exp(x).sum()),
+        nn.logsumexp,
+    ),
+    case(
+        "overflow",
+        "ratio of exponentials",
+        [100, 99],
+        lambda x: (e := jnp.exp(x)) / e.sum(),
+        nn.softmax,
+    ),
+    case(
+        "overflow",
+        "Mask the exponent",
+        [100, 1, 2],
+        lambda x: jnp.exp(x) * np.float32(MASK),
+        lambda x: jnp.exp(jnp.where(MASK, x, -jnp.inf)),
+    ),
+    case(
+        "overflow",
+        "squared for a root",
+        [3e20, 4e20],
+        jnp.linalg.norm,
+        lambda x: (s := jnp.abs(x).max()) * jnp.linalg.norm(x / s),
+    ),
+    case(
+        "overflow",
+        "scale before the cast",
+        [2**17],
+        lambda x: x.astype(jnp.float16),
+        lambda x: (x / 8).astype(jnp.float16).astype(jnp.float32) * 8,
+        [2**17],
+    ),
+    case(
+        "integer_overflow",
+        "Convert to a float",
+        np.int32([70000]),
+        lambda n: jnp.sqrt(n * 40000),
+        lambda n: jnp.sqrt(n * 40000.0),
+    ),
+    case(
+        "mask",
+        "softmax(x, where=mask)",
+        [1, 2, 3],
+        lambda x: nn.softmax(jnp.where(x > 5, x, -jnp.inf)),
+        lambda x: nn.softmax(x, where=x > 5),
+        [0, 0, 0],
+    ),
+    case(
+        "mask",
+        "w == 0, 0, w * x",
+        [0, 2, 3],
+        lambda w: w * jnp.where(MASK, 1.0, -jnp.inf),
+        lambda w: jnp.where(w == 0, 0, w * jnp.where(MASK, 1.0, -jnp.inf)),
+        [0, 2, 3],
+    ),
+    case("empty_reduction", "pad by less", [1, 2], max_pool(2), max_pool(1), [2]),
+    case(
+        "empty_reduction",
+        "count > 0",
+        [1, 2, 3],
+        largest,
+        lambda x: jnp.where(np.array([2, 0, 1]) > 0, largest(x), 0),
+        [2, 0, 3],
+    ),
+    case(
+        "index_out_of_range",
+        "The index 4 is out of range for an axis of size 4",
+        np.int32([1, 4]),
+        lambda i: jnp.take(GOOD, i),
+        lambda i: jnp.take(GOOD, i - 1),
+        [1, 4],
+    ),
+    case(
+        "singular_matrix",
+        "lstsq",
+        [[1, 1], [1, 1]],
+        lambda a: jnp.linalg.solve(a, jnp.ones(2)),
+        lambda a: jnp.linalg.lstsq(a, jnp.ones(2))[0],
+        [0.5, 0.5],
+    ),
+    case(
+        "singular_derivative",
+        "derivative of sqrt",
+        [0, 4],
+        jax.grad(lambda x: jnp.sqrt(x).sum()),
+        jax.grad(shielded(jnp.sqrt, lambda x: x > 0, 2.0, 0)),
+        [0, 0.25],
+    ),
+    case(
+        "singular_derivative",
+        "derivative of acos",
+        [1, 0],
+        jax.grad(lambda x: jnp.arccos(x).sum()),
+        jax.grad(shielded(jnp.arccos, lambda x: x < 1, 0.5, 0)),
+        [0, -1],
+    ),
+    case(
+        "singular_derivative",
+        "One of 1e-18 is safe",
+        [[0, 3], [0, 4]],
+        lambda x: steadiness(1e-30)(x)[1],
+        lambda x: steadiness(1e-18)(x)[1],
+    ),
+    case(
+        "singular_derivative",
+        "without the decomposition",
+        [[2, 0], [0, 2]],
+        jax.hessian(lambda a: jnp.log(jnp.linalg.eigvalsh(a)).sum()),
+        jax.hessian(lambda a: jnp.linalg.slogdet(a)[1]),
+        -np.einsum("il,jk->ijkl", np.eye(2), np.eye(2)) / 4,
+    ),
+    case(
+        "masked_gradient",
+        "second `where`",
+        [0, 2],
+        jax.grad(lambda x: jnp.where(x > 0, jnp.log(x), 0).sum()),
+        jax.grad(shielded(jnp.log, lambda x: x > 0, 1.0, 0)),
+        [0, 0.5],
+    ),
+    case(
+        "masked_gradient",
+        "before any arithmetic",
+        [np.nan, 2, 3],
+        lambda x: jax.grad(lambda w: jnp.where(MASK, x[:, None] @ w, 0).sum())(jnp.ones(1)),
+        lambda x: jax.grad(lambda w: jnp.where(MASK, jnp.where(MASK, x, 0)[:, None] @ w, 0).sum())(
+            jnp.ones(1)
+        ),
+        [5],
+    ),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cause", "words", "x", "broken", "mended", "true"), CASES)
+def test_the_advice_gives_the_true_result(cause, words, x, broken, mended, true):
+    def step(x):
+        return broken(x)
+
+    report = nanguard.diagnose(jax.jit(step), x)
+    assert (report.cause, words in report.hint) == (cause, True), str(report)
+    oracle.check(report, step, x)
+    true = true(x) if callable(true) else true
+    np.testing.assert_allclose(jax.jit(mended)(x), true, rtol=1e-3, atol=1e-7)
+
+
+def test_the_jitter_that_is_advised_is_enough_and_no_more_than_rounding():
+    points = np.linspace(0, 1, 30)
+    kernel = np.exp(-0.5 * (points[:, None] - points) ** 2)
+    hint = nanguard.diagnose(jax.jit(jnp.linalg.cholesky), np.float32(kernel)).hint
+    jitter = float(re.search(r"Adding (\S+) to", hint)[1])
+    factor = jnp.linalg.cholesky(np.float32(kernel + jitter * np.eye(30)))
+    np.testing.assert_allclose(factor @ factor.T, kernel, atol=1e-3)
+    assert "Adding" not in nanguard.diagnose(jax.jit(jnp.linalg.cholesky), -np.eye(2)).hint
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [jax.grad, jax.jacfwd, jax.hessian, lambda f: jax.jacfwd(jax.jacfwd(jax.jit(f)))],
+    ids=["reverse", "forward", "hessian", "forward twice"],
+)
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [
+        (lambda x: x**0.7, "singular_derivative"),
+        (
+            lambda x: lax.scan(lambda c, _: (jnp.sqrt(c), None), x, length=2)[0],
+            "singular_derivative",
+        ),
+        (lambda x: x**-0.5, "pole"),
+        (jnp.log, "pole"),
+    ],
+    ids=["power", "root in a loop", "negative power", "log"],
+)
+@pytest.mark.slow
+def test_a_derivative_is_called_singular_only_where_the_value_is_finite(derivative, fn, cause):
+    report = nanguard.diagnose(jax.jit(derivative(fn)), 0.0)
+    assert report.cause == cause, str(report)
+
+
+def test_a_where_that_keeps_some_bad_elements_is_not_the_cause():
+    def loss(w, x):
+        return jnp.where(MASK, jnp.exp(w * x), 0).sum()
+
+    assert (
+        nanguard.diagnose(jax.jit(jax.grad(loss)), 1.0, np.float32([99, 1, 99])).cause == "overflow"
+    )
+
+
+def test_a_hint_does_not_guess_at_an_overflow():
+    hint = nanguard.diagnose(jax.jit(lambda x: x * 1e30), GOOD * 1e10).hint
+    assert hint == "The result is beyond float32's largest value, 3.4e+38."
+
+
+def test_a_captured_array_is_named_with_its_bad_element():
+    tables = {"loss": GOOD, "gain": np.float64([[1, 2], [np.nan, 4]])}
+    report = nanguard.diagnose(jax.jit(lambda i: jnp.asarray(tables["gain"]).T[i] * 2), 0)
+    assert report.cause == "bad_constant"
+    assert "tables['gain'] holds nan at [1, 0]" in report.hint
+
+
+def test_allow_inf_is_offered_for_the_log_of_a_true_zero_and_works(monkeypatch):
+    weights = np.float32([0.5, 0.5, 0])
+    nanguard.enable()
+    hint = failure(jax.jit(lambda w: jnp.log(w)), weights).report.hint
+    assert "EXCLUDE" not in hint
+    monkeypatch.setenv(*re.search(r'(NANGUARD_ALLOW_INF)="(.*)"', hint).groups())
+    nanguard.enable()
+    step = jax.jit(lambda w: jnp.log(w))
+    assert step(weights)[2] == -np.inf
+    assert failure(step, -weights).report.cause == "outside_domain"
+
+
+@pytest.mark.parametrize(
+    "fn", [jnp.exp, lambda x: jnp.log(nn.softmax(x))], ids=["overflow", "underflow"]
+)
+def test_allow_inf_is_not_offered_for_an_accident(fn):
+    assert "allow_inf" not in nanguard.diagnose(jax.jit(fn), GOOD * 99).hint
+
+
+def test_nothing_is_offered_to_silence_a_loss_or_state():
+    nanguard.enable()
+    loss, train = jax.jit(lambda x: jnp.log(x).sum()), jax.jit(training.step)
+    simulate = jax.jit(lambda x: jnp.log(x))
+    loss(GOOD)
+    state, _ = train(training.new_state(), training.batch(0))
+    errors = [
+        failure(loss, BAD),
+        failure(train, state, training.batch(1, poisoned=True)),
+        failure(simulate, simulate(GOOD / 2)),
+    ]
+    assert not [error for error in errors if "NANGUARD_" in error.report.hint]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [BAD, np.float32([[1, 1], [-1, 1], [-1, 1], [-1, 1]])],
+    ids=["no batch", "most rows"],
+)
+def test_batch_rows_are_mentioned_only_if_a_few_are_to_blame(x):
+    assert not nanguard.diagnose(jax.jit(lambda x: jnp.log(x).sum()), x).what_ifs
