@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard
+from tests.diagnosis import oracle
 
 pytestmark = pytest.mark.slow
 
@@ -22,6 +23,18 @@ HARMLESS = [
     "x = x[jnp.array([2, 0, 3, 1])]",
     "x = jnp.sort(x, axis=0)",
     "x = jnp.concatenate([x[2:], x[:2]])",
+    "x = jnp.tanh(x.astype(jnp.bfloat16)).astype(jnp.float32)",
+    "x = jnp.maximum(x, x.max(axis=1, keepdims=True) - 1)",
+    "x = x + lax.top_k(x, 1)[0]",
+    "x = lax.dynamic_update_slice(x, x[:1] + x[1:2], (flag * 1, 0))",
+    "x = lax.ragged_dot(x, jnp.full((2, 4, 4), 0.25), jnp.array([1, 3]))",
+    "x = lax.conv(x[None, None], jnp.ones((1, 1, 2, 2)) / 4, (1, 1), 'SAME')[0, 0]",
+    "x = lax.reduce_window(x, 0.0, lax.add, (2, 1), (1, 1), 'SAME')",
+    "x = jnp.linalg.solve(2 * jnp.eye(4), x)",
+    "x = jnp.abs(jnp.fft.fft(x)) / 4",
+    "x = x.view(jnp.uint32).T.view(jnp.float32)",
+    "x = lax.linalg.tridiagonal_solve(jnp.zeros(4), jnp.ones(4), jnp.zeros(4), x)",
+    "x = jax.grad(lambda y: (y * jnp.sin(y)).sum())(x)",
 ]
 DECOYS = [
     "x = jnp.where(ROW < 9, x, jnp.log(-1 - x * x))",
@@ -30,12 +43,22 @@ DECOYS = [
     "x = x + 1 / (1 + jnp.exp(200 + 0 * x))",
     "x = x + jnp.maximum(jnp.log(0 * x), 0)",
     "x = x + jnp.log(ROW - 2 + 0 * jnp.nan_to_num(x))[jnp.array([3, 3, 3, 3])]",
+    "x = x + jnp.where((ROW > 9) & (jnp.log(-1 - x * x) > 0), jnp.inf, 0)",
+    "x = x + (jnp.log(-1 - x * x) > 0)",
 ]
 FAULTS = [
     "x = x + jnp.log(jnp.where(SPOT, -1.0, 1.0) * (1 + x * x))",
     "x = x + jnp.sqrt(jnp.where(SPOT, -1.0, 1.0) * (1 + x * x))",
     "x = x + (x - x) / jnp.where(SPOT, x - x, 1.0)",
     "x = x + jnp.sin(jnp.exp(jnp.where(SPOT, 100.0, 0.0) + jnp.tanh(x)))",
+    "x = x + 0 * (jnp.where(SPOT, 300, 1) + jnp.tanh(x)).astype(jnp.float16) ** 2",
+    "x = x + (jnp.where(SPOT, 900, 1) + jnp.tanh(x)).astype(jnp.float8_e4m3fn).astype(x.dtype)",
+    "x = x + jnp.take(x.ravel(), jnp.where(SPOT, 16, 0))",
+    "x = x + jnp.sqrt(jnp.where(SPOT, 50000, 1) * (50000 * flag) * 1.0)",
+    "x = x + 0 * jax.grad(lambda y: jnp.sqrt(y).sum())(~SPOT * (1 + x * x))",
+    "x = x + 0 * jax.jvp(jnp.sqrt, (~SPOT * (1 + x * x),), (x,))[1]",
+    "x = x + jax.grad(lambda y: jnp.where(SPOT, 0, jnp.log(y)).sum())(~SPOT * (1 + x * x))",
+    "x = x + 0 * jnp.where(SPOT, -jnp.inf, x)",
 ]
 WRAPPERS = [
     "{}(x)",
@@ -58,7 +81,7 @@ def source_lines(statement, wrappers):
     return ["def part(x):", *body, "    return x", f"x = {wrappers[0].format('part')}"]
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     before=st.lists(statements, max_size=2),
     decoy=st.sampled_from(DECOYS),
@@ -66,12 +89,14 @@ def source_lines(statement, wrappers):
     nesting=nestings,
     after=st.lists(statements, max_size=2),
 )
-def test_the_planted_line_is_always_blamed(before, decoy, fault, nesting, after):
+def test_the_planted_line_is_always_blamed_and_every_claim_is_true(
+    before, decoy, fault, nesting, after
+):
     parts = [(line, [wrapper]) for line, wrapper in before + after]
     parts[len(before) : len(before)] = [(decoy, []), (fault, nesting)]
     body = [f"    {line}" for part in parts for line in source_lines(*part)]
     lines = ["def step(x, flag):", *body, "    return x"]
-    names = {"jax": jax, "jnp": jnp, "ROW": np.float32(np.arange(4)[:, None])}
+    names = {"jax": jax, "lax": jax.lax, "jnp": jnp, "ROW": np.float32(np.arange(4)[:, None])}
     names["SPOT"] = np.arange(16).reshape(4, 4) == 6
     exec(compile("\n".join(lines), "generated.py", "exec"), names)
 
@@ -80,3 +105,4 @@ def test_the_planted_line_is_always_blamed(before, decoy, fault, nesting, after)
     assert report.origin is not None, report.reason
     assert report.origin.file == "generated.py"
     assert lines[report.origin.line - 1].strip() == fault
+    oracle.check(report, names["step"], jnp.eye(4), True)
