@@ -26,6 +26,7 @@ _LEVELS = {
     "absmax": "The largest magnitude in any checked leaf. Needs history=.",
     "limit_share": "The largest share of its dtype's limit that a leaf uses. Needs history=.",
 }
+_CAUSES = "Steps that gave NaN or Inf, by the cause in their report."
 
 _MOST_WAITING = 10_000
 
@@ -125,6 +126,10 @@ class Prometheus:
                 name: kind(f"nanguard_{name}", meaning, ["function"], registry=registry)
                 for kind, metrics in ((client.Counter, _COUNTS), (client.Gauge, gauges))
                 for name, meaning in metrics.items()
+            } | {
+                "causes": client.Counter(
+                    "nanguard_causes", _CAUSES, ["function", "cause"], registry=registry
+                )
             }
         self._metrics = _metrics_by_registry[registry]
 
@@ -132,6 +137,8 @@ class Prometheus:
         function = event["function"]
         for name, count in _counts(event).items():  # adding 0 makes the series, for `increase()`
             self._metrics[name].labels(function).inc(count)
+        if failures := _counts(event)["failures"]:
+            self._metrics["causes"].labels(function, event.get("cause", "unknown")).inc(failures)
         emitted = _timestamp(event)
         gauges = {**_levels(event), "step": event["step"], "last_event_timestamp_seconds": emitted}
         for name, value in gauges.items():

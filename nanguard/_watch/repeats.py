@@ -22,6 +22,7 @@ class Fault:
     options: Options
     first_step: int | None
     reason: str  # why a repeat's report has no origin
+    cause: str = "unknown"  # of the first failure
     total: int = 1
     unlogged: int = 0
     steps: list[int | None] = dataclasses.field(default_factory=list)
@@ -40,6 +41,7 @@ class Fault:
             steps=self.steps,
             first_step=self.first_step,
             skipped=self.skipped,
+            cause=self.cause,
         )
         self.unlogged, self.steps, self.logged_at = 0, [], time.monotonic()
 
@@ -60,7 +62,7 @@ class Repeats:
     def add(self, failure: Failure, report: Report, options: Options) -> None:
         earlier = text.one_line(report)
         reason = f"it has the symptoms of an earlier failure, so was not replayed ({earlier})"
-        self._faults[_symptoms(failure)] = Fault(options, report.step, reason)
+        self._faults[_symptoms(failure)] = Fault(options, report.step, reason, report.cause)
 
     def count(self, fault: Fault, step: int | None, skipped: bool) -> None:
         fault.total += 1

@@ -11,7 +11,7 @@ import pytest
 
 import nanguard
 from tests import training
-from tests.helpers import ROOT
+from tests.helpers import BAD, GOOD, ROOT, logarithm
 
 pytestmark = pytest.mark.slow
 
@@ -106,3 +106,19 @@ def test_two_sinks_can_share_a_registry():
     for _ in range(2):
         nanguard.sinks.Prometheus(registry)(event)
     assert registry.get_sample_value("nanguard_failures_total", {"function": 'a"\nb'}) == 2
+
+
+def test_failures_and_their_repeats_are_counted_by_cause():
+    registry = prometheus_client.CollectorRegistry()
+    step = nanguard.watch(jax.jit(logarithm), on_error="warn")
+    nanguard.add_sink(sink := nanguard.sinks.Prometheus(registry))
+    for x in (BAD, BAD, BAD, 0 * GOOD):
+        step(x)
+    nanguard.sync()
+    nanguard.remove_sink(sink)
+    labels = {"function": "logarithm"}
+    assert registry.get_sample_value("nanguard_failures_total", labels) == 4
+    for cause, count in {"outside_domain": 3, "pole": 1}.items():
+        assert (
+            registry.get_sample_value("nanguard_causes_total", labels | {"cause": cause}) == count
+        )
