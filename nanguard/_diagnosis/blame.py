@@ -10,7 +10,6 @@ from nanguard._arrays.screening import Selection, undisturbed
 from nanguard._diagnosis import causes, fusion, hints, kernels, origin, trail
 from nanguard._diagnosis.budget import Budget, OutOfTime
 from nanguard._diagnosis.evidence import Evidence
-from nanguard._diagnosis.lineage import Step
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import ReturnsConstant, Search
@@ -151,22 +150,25 @@ def _unless_inherited(birth: Birth | None) -> Birth | None:
 
 def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
     """The origin stands, whatever becomes of the search for its cause."""
-    birth, path = evidence.birth, evidence.input_path
-    found = Finding(
-        verdict="compiled_only" if compiled_only else "input" if path else "computed",
-        origin=origin.describe(birth, path),
-        birth=birth,
-        is_given=evidence.is_only_passed_on if path else birth.written,
-    )
+    found = _origin_of(evidence)
+    if compiled_only:
+        found = dataclasses.replace(found, verdict="compiled_only")
     if not evidence.search.question.blames_libraries:  # only `is_given` is wanted
         return found
     try:
         with Contained():
-            found = dataclasses.replace(found, trail=trail.shown(birth, evidence.passage))
+            found = dataclasses.replace(found, trail=trail.shown(evidence.birth, evidence.passage))
+            if not compiled_only and (earlier := evidence.steered_by):
+                steps = _leading_to(evidence, found)
+                evidence = dataclasses.replace(evidence, birth=earlier)
+                found = dataclasses.replace(_origin_of(evidence), trail=steps, is_given=False)
             cause = "rounding" if compiled_only else causes.decide(evidence)
             found = dataclasses.replace(found, cause=cause)
             if cause == "integer_overflow" and evidence.wrap:
-                found = _starting_at(evidence.wrap.step, found, evidence)
+                wrap = evidence.wrap.step.as_birth()
+                wrapped = dataclasses.replace(origin.describe(wrap, None), kind=evidence.kind)
+                steps = _leading_to(evidence, found)
+                found = dataclasses.replace(found, origin=wrapped, trail=steps, birth=wrap)
             found = dataclasses.replace(found, hint=hints.explain(cause, evidence))
             found = dataclasses.replace(found, could_be_meant=hints.could_be_meant(cause, evidence))
     except KeyboardInterrupt:
@@ -174,15 +176,18 @@ def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
     return found
 
 
-def _starting_at(wrap: Step, found: Finding, evidence: Evidence) -> Finding:
-    """The wrap becomes the origin, and the operation that failed the first step of the trail."""
-    element, position = wrap.element, wrap.op.outputs.index(wrap.element.atom)  # type: ignore[arg-type]
-    flat_index = int(np.ravel_multi_index(element.index, wrap.results[position].shape))
-    path = (*element.context, wrap.op)
-    birth = Birth(path, False, wrap.operands, wrap.results, position, flat_index, {})
-    frame = evidence.op.site.user_frame or Frame()
-    first = TrailStep(
-        primitive=evidence.op.name, kind=evidence.kind, file=frame.file, line=frame.line
+def _origin_of(evidence: Evidence) -> Finding:
+    birth, path = evidence.birth, evidence.input_path
+    return Finding(
+        verdict="input" if path else "computed",
+        origin=origin.describe(birth, path),
+        birth=birth,
+        is_given=evidence.is_only_passed_on if path else birth.written,
     )
-    wrapped = dataclasses.replace(origin.describe(birth, None), kind=evidence.kind)
-    return dataclasses.replace(found, origin=wrapped, trail=(first, *found.trail), birth=birth)
+
+
+def _leading_to(evidence: Evidence, found: Finding) -> tuple[TrailStep, ...]:
+    """When the origin moves further back, the operation that failed opens the trail."""
+    op, frame = evidence.op, evidence.op.site.user_frame or Frame()
+    first = TrailStep(primitive=op.name, kind=evidence.kind, file=frame.file, line=frame.line)
+    return first, *found.trail

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nanguard._diagnosis import rules
 from nanguard._diagnosis.lineage import Element, Lineage, Step
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
@@ -27,10 +26,11 @@ def function_of(program: Program, op: Op) -> Op | None:
     if not op.site.differentiated or op.name not in _TERMS:
         return None
     ops = list(program.walk())
-    earlier = [x for x in ops[: ops.index(op)] if x.name in _STEEP and not x.site.on_cotangents]
+    if angle := next((x for x in ops if x.name == "atan2" and x.site.calls == op.site.calls), None):
+        return angle  # its rule comes first, and takes a root
+    earlier = [x for x in ops[: ops.index(op)] if _is_steep(x) and not x.site.on_cotangents]
     same = [x for x in earlier if x.site.calls == op.site.calls]
-    if decomposition := next((x for x in same if not rules.is_elementwise(x)), None):
-        return decomposition
+    same = [x for x in same if x.name != "div"] or same  # `eigh`, for one, first halves a + a.T
     if not same and op.backward:  # a rule that calls `jax.numpy` has frames of its own
         same = [x for x in earlier if x.site.outside_jax == op.site.outside_jax and not x.backward]
         return same[-1] if same else None
@@ -42,6 +42,10 @@ def function_of(program: Program, op: Op) -> Op | None:
     if is_repeat and operands[0] not in operands[1:]:
         return same[0] if op.name == "div" and op.backward else None
     return same[0] if same else None
+
+
+def _is_steep(op: Op) -> bool:
+    return op.name in _STEEP and (op.name != "abs" or op.inputs[0].aval.dtype.kind == "c")
 
 
 def is_custom_rule(op: Op) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import derivatives, origin, rules, trail, wraps
+from nanguard._diagnosis import derivatives, origin, rules, steering, trail, wraps
 from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import Search
-from nanguard._program.ir import Branch, Op, Var
+from nanguard._program.ir import Branch, Const, Mapped, Op, Var
 from nanguard._program.trace import Trace
 from nanguard._trouble import Contained
 
@@ -134,6 +134,26 @@ class Evidence:
         operands = self.step.inputs or ([self.stray_index[0]] if self.stray_index else [])
         with Contained():
             return wraps.find(self.search.program, self.lineage, operands)
+        return None
+
+    @functools.cached_property
+    def steered_by(self) -> Birth | None:
+        """The birth of a NaN that picked the operand at fault, if one did."""
+        if self.is_input or self.step is None or any(type(x) is Mapped for x in self.birth.path):
+            return None
+        with Contained():
+            if (bad := steering.nan_behind(self.lineage, self.step.inputs)) is None:
+                return None
+            chain = self.lineage.follow(bad)
+            if chain.source and (inf := self.lineage.feeder(chain.source, "inf")):
+                made = self.lineage.follow(inf)
+                is_written = made.given is not None and isinstance(made.given.atom, Const)
+                chain = chain if is_written else made
+            if chain.given and isinstance(argument := chain.given.atom, Var):
+                (value,) = map(np.asarray, self.recall.values((), [argument]))
+                flat_index = int(np.ravel_multi_index(chain.given.index, value.shape))
+                return Birth((argument,), False, [], [value], 0, flat_index, {})
+            return chain.source.as_birth() if chain.source else None
         return None
 
     @functools.cached_property

@@ -1,5 +1,6 @@
 """The hint for each cause: facts from the evidence, and only advice that keeps results right."""
 
+import inspect
 import math
 from collections.abc import Callable
 
@@ -46,7 +47,8 @@ def could_be_meant(cause: str, evidence: Evidence) -> bool:
     if cause == "bad_input":
         return evidence.kind == "inf" and evidence.is_only_passed_on
     if cause == "library_gave_up":
-        return evidence.kind == "inf" and (_is_log_density(evidence) or not evidence.condition)
+        is_padding = not evidence.condition and evidence.is_only_passed_on
+        return evidence.kind == "inf" and (_is_log_density(evidence) or is_padding)
     if cause != "pole" or evidence.op.name not in _LOGARITHMS or evidence.op.backward:
         return cause == "bad_constant"
     is_loss = any(not var.aval.shape for var in evidence.search.targets)
@@ -98,7 +100,7 @@ def _mask(evidence: Evidence) -> str:
         return f"""{fact}: inf - inf, as when a softmax row is masked throughout. For that, pass
             the mask as `jax.nn.softmax(x, where=mask)`, which gives such a row zeros."""
     if evidence.op.name == "mul":
-        return f"{fact}: 0 * inf. Choose with `jnp.where(w == 0, 0, w * x)` in place of `w * x`."
+        return f"{fact}: 0 * inf. Write `w * x` as `w * jnp.where(w == 0, 0, x)`."
     return f"{fact}."
 
 
@@ -144,15 +146,25 @@ def _pole(evidence: Evidence) -> str:
     story = zeros.of_zero(evidence, position)
     if function in _LOGARITHMS:
         return f"This is the log of 0. {story.sentence} {_for_log(evidence, story)}"
+    total = evidence.chain(0).source if values == [0, 0] else None
+    if total is not None and total.op.name == "reduce_sum" and not total.operands[0].size:
+        return f"This is 0 / 0, from a sum over an empty array at {origin.place(total.op)}."
     fact = "This is 0 / 0." if values == [0, 0] else "This divides by 0."
     return f"{fact} {story.sentence} {_for_division(evidence, story)}"
 
 
 def _limit(evidence: Evidence) -> str:
     """For an argument of 1 or -1 that is only a rounded one."""
-    for step in evidence.chain(0).steps[:4] if abs(evidence.values[0]) == 1 else ():
+    chain = evidence.chain(0)
+    if chain.source is not None and chain.source.op.name == "neg":
+        chain = evidence.lineage.follow(chain.source.inputs[0])
+    for step in chain.steps[:8] if abs(evidence.values[0]) == 1 else ():
         if step.op.name in ("logistic", "tanh", "erf"):
-            return f"Rounding made it so at {origin.place(step.op)}: {zeros.equation(step)}."
+            is_sigmoid = (evidence.op.name, step.op.name) == ("log1p", "logistic")
+            advice = _WITHOUT_SUBTRACTING["logistic"] if is_sigmoid else ""
+            return (
+                f"Rounding made it so at {origin.place(step.op)}: {zeros.equation(step)}. {advice}"
+            )
     return ""
 
 
@@ -181,7 +193,8 @@ def _for_division(evidence: Evidence, story: zeros.Story) -> str:
         return _WITHOUT_SUBTRACTING[story.through[0]]
     if story.how == "underflow" and story.through[-1] == "exp" and "reduce_sum" in story.through:
         return "Normalise once, from the exponents: `jax.nn.softmax(logits, where=mask)`."
-    is_users = evidence.op.site.inside is None and evidence.function is None
+    called = [code.co_name for code, _ in evidence.op.site.library_calls[-1:]]
+    is_users = set(called) <= {"op", "divide", "true_divide"} and evidence.function is None
     if story.how in ("exact", "difference") and evidence.values == [0, 0] and is_users:
         return "If the result should be 0 then, divide by `jnp.where(d == 0, 1, d)`."
     return ""
@@ -212,8 +225,8 @@ def _singular_derivative(evidence: Evidence) -> str:
             too small for its derivative. One of {10 ** math.ceil(math.log10(enough)):g} is safe."""
     point = {"acos": "1 and -1", "asin": "1 and -1", "acosh": "1", "atan2": "(0, 0)"}.get(name, "0")
     kin = " (and so of a norm or a standard deviation)" if name == "sqrt" else ""
-    return f"""At {point} the value is finite, but the derivative of {name}{kin} is not. To get a
-        gradient of 0 there, and the same values, keep that point out of the function:
+    return f"""At {point} the value is finite, but the derivative of {name}{kin} that is taken
+        here is not. To get 0 for it there, and the same values, keep the point out of the function:
         {_SAFE_ARGUMENT.replace("1.0", "0.5" if name in ("acos", "asin") else "2.0")}."""
 
 
@@ -313,11 +326,12 @@ def _singular_matrix(evidence: Evidence) -> str:
 
 @_hint("library_gave_up")
 def _library_gave_up(evidence: Evidence) -> str:
-    test, called = evidence.condition, evidence.op.site.library_calls[-1:]
-    name = called[0][0].co_name if called else "The library"
+    codes = [code for code, _ in reversed(evidence.op.site.library_calls)]
+    public = (c for c in codes if c.co_name[0] not in "_<" and not c.co_flags & inspect.CO_VARARGS)
+    test, name = evidence.condition, next((code.co_name for code in public), "The library")
     fact = f"{name} writes this {text.KINDS[evidence.kind]} itself"
     if test is None:
-        return f"{fact}."
+        return f"{fact}, as padding or to mean that it failed. Look at the status that it returns."
     frame = test.op.site.inside
     line = f", in `{frame.source}`" if frame and frame.source else ""
     comparison, _, outcome = zeros.equation(test).rpartition(" = ")

@@ -15,12 +15,13 @@ from nanguard._diagnosis.passes import Birth, Path
 from nanguard._diagnosis.recall import Recall
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import Tagged
-from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Var
+from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 from nanguard._trouble import Contained
 
 _MOST_STEPS = 48
 _MOST_ELEMENTS = 1 << 26  # in one operation's operands, which are copied to the host
 _ZERO_IF_ONE_IS = ("reduce_prod", "cumprod", "scatter-mul")
+_ANSWERS = ("lt", "le", "gt", "ge", "eq", "ne", "is_finite", "not", "argmax", "argmin")
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")
 
 
@@ -53,6 +54,12 @@ class Step:
             for x in self.operands
         ]
         return [self.operand(position, index) for position, index in enumerate(places)]
+
+    def as_birth(self) -> Birth:
+        position = self.op.outputs.index(self.element.atom)  # type: ignore[arg-type]
+        flat_index = int(np.ravel_multi_index(self.element.index, self.results[position].shape))
+        path = (*self.element.context, self.op)
+        return Birth(path, False, self.operands, self.results, position, flat_index, {})
 
     def operand(self, position: int, index: tuple[int, ...]) -> Element:
         value = number(self.operands[position][index])
@@ -135,6 +142,9 @@ class Lineage:
 
     def _like_result(self, step: Step, last: bool) -> Element | None:
         kind, positions = kind_of(step.element.value), rules.data_positions(step.op)
+        is_difference = step.op.name == "sub" and not any(map(self._is_constant, step.inputs))
+        if step.op.name in _ANSWERS or (kind == "zero" and is_difference):
+            return None  # an operand that is like the result is so by chance
         is_blend = not (step.inputs or rules.only_moves_data(step.op))
         if kind == "zero" and is_blend and step.op.name not in _ZERO_IF_ONE_IS:
             # One 0 among the terms of a sum says nothing.
@@ -143,12 +153,17 @@ class Lineage:
             positions = [i for i in positions if i not in mixed] if is_product or not mixed else []
         return self._feeder(step, kind, positions, last)
 
+    def _is_constant(self, element: Element) -> bool:
+        return _is_constant(self.recall.program(element.context), element.atom)
+
     def _feeder(self, step: Step, kind: str, positions: list[int], last: bool) -> Element | None:
         # On a tie the newest operand wins: a cotangent is newer than a residual.
         program = self.recall.program(step.element.context)
         makers = [program.makers.get(atom) for atom in step.op.inputs]
         ages = [-program.ops.index(op) if op else 1 for op in makers]
-        positions = sorted(positions, key=lambda i: (isinstance(step.op.inputs[i], Const), ages[i]))
+        positions = sorted(
+            positions, key=lambda i: (_is_constant(program, step.op.inputs[i]), ages[i])
+        )
         positions = [i for i in positions if rules.takes_tags(step.operands[i])]
         if not step.inputs:
             return _by_rule(step, kind, positions, last) if positions else None
@@ -207,6 +222,13 @@ class Lineage:
         if position < op.carried:
             return (*context, op, op.length - 1), op.body.outputs[position], index
         return (*context, op, op.position(index[0])), op.body.outputs[position], index[1:]
+
+
+def _is_constant(program: Program, atom: Atom) -> bool:
+    op = program.makers.get(atom)
+    if op is not None and op.name in ("broadcast_in_dim", "convert_element_type"):
+        return _is_constant(program, op.inputs[0])
+    return isinstance(atom, Const)
 
 
 def _out_of(context: Path, position: int, index: tuple[int, ...]) -> tuple[Path, Atom, Any]:

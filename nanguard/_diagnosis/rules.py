@@ -52,7 +52,7 @@ def is_elementwise(op: Op) -> bool:
 
 def blends_elementwise(op: Op) -> bool:
     """Whether each result element is fed by all the operands at its own position."""
-    return _rule_for(op) is _elementwise
+    return _rule_for(op) is _elementwise and op.name != "complex"
 
 
 def only_moves_data(op: Op) -> bool:
@@ -123,6 +123,9 @@ def _deciding(x: Tagged) -> Any:
     clz not population_count shift_left shift_right_arithmetic shift_right_logical xor
 """)
 def _elementwise(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
+    if op.name == "complex":  # of two bad parts, the real one is more often kept
+        real, imaginary = map(full, operands)
+        return [jnp.where(real == CLEAN, imaginary, real)]
     if is_discrete(results[0]):
         return [_least([_deciding(x) for x in operands])]
     return [_least([x.tag for x in operands if is_inexact(x.value)])]

@@ -47,9 +47,9 @@ def deciding(tag: Any) -> Any:
 def decided(tag: Any, by: Any) -> Any:
     """The tag of an element that a decision with the tag `by` picked.
 
-    Any decision outranks a constant. Only one that is not sound outranks a later computed value.
+    Any decision outranks a constant. One that is not sound also outranks an Inf, or a later NaN.
     """
-    wins = ~_is_constant(by) & (_is_constant(tag) | (by < tag & ~INF))
+    wins = ~_is_constant(by) & (_is_constant(tag) | ((by < INF) & (by < tag)))
     return jnp.where(wins, by & ~INF | tag & INF, tag)
 
 

@@ -17,7 +17,7 @@ def offered(finding: Finding, failure: Failure, replay: Replay, options: Options
         return variable if options.from_switch else f"pass `{option}={paths!r}`"
 
     has_nan = any(array.nan for array in failure.arrays)
-    if finding.could_be_meant and not has_nan:
+    if finding.could_be_meant and not has_nan and not any("loss" in path.lower() for path in paths):
         yield f"If the Inf is meant to be there, {setting('allow_inf')}."
     elif finding.is_given and finding.could_be_meant and _are_side_results(failure, replay):
         yield f"If the NaN is meant to be there, {setting('ignore')}."

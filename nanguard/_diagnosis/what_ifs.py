@@ -117,7 +117,9 @@ def _in_float32(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | 
         return selection.screen(zip(trace.output_paths, [x.value for x in outputs], strict=True))
 
     finite = screening.passes([jits.plain_jit(screen)(inputs)])
-    return WhatIf(change=IN_FLOAT32, finite=finite)
+    # Where the code itself names a narrow dtype, its constants and random bits are still narrow.
+    is_wide = not any(_is_narrow(x.aval) for op in trace.for_replay.walk() for x in op.outputs)
+    return WhatIf(change=IN_FLOAT32, finite=finite) if finite or is_wide else None
 
 
 def _is_narrow(x: Any) -> bool:

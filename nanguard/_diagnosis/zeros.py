@@ -59,6 +59,9 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
     if chain.given is not None and isinstance(chain.given.atom, Var):
         return Story("exact", f"{subject} comes from {_argument(evidence, chain.given)}.")
     if chain.given is not None and isinstance(const := chain.given.atom, Const):
+        if segment := next((step for step in chain.steps if step.op.name == "scatter-add"), None):
+            where = origin.place(segment.op)
+            return Story("exact", f"{subject} is an element that nothing is added to at {where}.")
         return Story("exact", f"{subject} is a constant at {origin.place(const)}.")
     if (source := chain.source) is None:
         return Story()

@@ -58,7 +58,7 @@ def _mark_fills(program: Program) -> None:
         source, maker = op.inputs[0], program.makers.get(op.inputs[0])
         if (maker and maker.is_fill) or (isinstance(source, Const) and _is_one_bad_value(source)):
             op.is_fill = all(
-                not reader.programs and reader.site.user_frame == op.site.user_frame
+                not reader.programs and reader.site.line_outside_jax == op.site.line_outside_jax
                 for reader in readers[op.outputs[0]]
             )
 

@@ -26,7 +26,8 @@ _USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
 _FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
 _JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
 _REMAT_SCOPE = "rematted_computation"
-_RETURNS_A_CALL = re.compile(r"return [\w.]+\(([\w*=, ]*)\)")
+_RETURNS_A_CALL = re.compile(r"return (?:super\(\))?[\w.]+\(([\w*=, ]*)\)")
+_OPERATORS = vars(operator).keys() - {"__call__"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,6 +80,10 @@ class Site:
     def outside_jax(self) -> tuple[Call, ...]:
         """The stack from the innermost call into JAX outwards. It identifies that call."""
         return tuple(itertools.dropwhile(lambda call: is_jax_file(call[0].co_filename), self.calls))
+
+    @property
+    def line_outside_jax(self) -> Frame | None:
+        return _frame(self.outside_jax[0]) if self.outside_jax else None
 
     @property
     def inside(self) -> LibraryFrame | None:
@@ -141,8 +146,8 @@ def _only_forwards(call: Call) -> bool:
     code, name = call[0], call[0].co_name
     if is_jax_file(code.co_filename):
         return code.co_filename.startswith(os.path.join(_folder("jax"), "_src", "numpy"))
-    operator_name = re.sub("^__r", "__", name)
-    if name != "__call__" and (hasattr(operator, operator_name) or hasattr(jnp, name)):
+    is_operator = name.startswith("__") and {name, name.replace("__r", "__", 1)} & _OPERATORS
+    if is_operator or code.co_qualname in vars(jnp):
         return True
     returned = _RETURNS_A_CALL.fullmatch(source_line(_frame(call)) or "")
     starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(

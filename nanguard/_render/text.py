@@ -193,7 +193,7 @@ def _trail_steps(report: Report) -> Iterator[str]:
     kind = "" if report.cause == "integer_overflow" else kind
     for step in report.trail:
         is_choice = step.primitive in _CHOICES and kind
-        verb = "picks" if is_choice or (kind, step.kind) == ("nan", "inf") else "makes"
+        verb = "picks" if is_choice else "gives" if (kind, step.kind) == ("nan", "inf") else "makes"
         change = f" {verb} {KINDS.get(step.kind, step.kind)}" if step.kind != kind else ""
         kind = step.kind
         yield f"{step.primitive} ({place(step.file, step.line)}){change}"

@@ -21,6 +21,9 @@ STEERED = {
     "argmin": lambda y: jnp.asarray(TABLE)[jnp.argmin(y)],
     "argsort": lambda y: jnp.asarray(TABLE)[jnp.argsort(y)][-1:],
     "top k": lambda y: jnp.asarray(TABLE)[lax.top_k(jnp.abs(y), 1)[1]],
+    "index, then log": lambda y: jnp.log(jnp.float32([1, 2, 0, 4])[jnp.argmin(y)]),
+    "where, then log": lambda y: jnp.log(jnp.where(y > -9, 1.0, 0.0) * 2),
+    "mask, then divide": lambda y: 1 / (y > -9).astype(y.dtype),
     "any": lambda y: jnp.where(jnp.isnan(y).any(), jnp.nan, 1.0),
     "loop ends early": lambda y: lax.while_loop(
         lambda c: c[0] < 9, lambda c: (c[0] + 1, 1.0), (y.sum(), jnp.inf)
@@ -42,6 +45,16 @@ def test_a_nan_that_chose_the_bad_output_is_the_origin(use):
     assert_blames_culprit(report, primitive="log", kind="nan", index=(2,))
     assert "allow_inf" not in report.hint
     oracle.check(report, step, BAD)
+
+
+def test_a_nan_that_picks_an_inf_argument_is_not_offered_allow_inf():
+    report = nanguard.diagnose(jax.jit(lambda x, p: p[jnp.argmin(jnp.log(x))]), BAD, TABLE)
+    assert (report.origin.primitive, "allow_inf" in report.hint) == ("log", False)
+
+
+def test_of_a_complex_result_the_real_part_is_followed():
+    report = nanguard.diagnose(jax.jit(lambda z, k: (z / k).real), np.complex64([12]), np.zeros(1))
+    assert "0 / 0" not in report.hint
 
 
 INNOCENT = {

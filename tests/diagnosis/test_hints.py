@@ -51,6 +51,13 @@ def case(cause, words, x, broken, mended, true=None):
 
 
 CASES = [
+    case(
+        "pole",
+        "logistic(20) = 1",
+        [20],
+        lambda x: jnp.log1p(-nn.sigmoid(x)),
+        lambda x: nn.log_sigmoid(-x),
+    ),
     case("pole", "log_softmax", [0, 150], lambda x: jnp.log(nn.softmax(x)), nn.log_softmax),
     case("pole", "log_sigmoid` of", [-150], lambda x: jnp.log(nn.sigmoid(x)), nn.log_sigmoid),
     case("pole", "logsumexp` of", [-150, -151], lambda x: jnp.log(jnp.exp(x).sum()), nn.logsumexp),
@@ -211,10 +218,10 @@ CASES = [
     ),
     case(
         "mask",
-        "w == 0, 0, w * x",
+        "w == 0, 0, x",
         [0, 2, 3],
         lambda w: w * jnp.where(MASK, 1.0, -jnp.inf),
-        lambda w: jnp.where(w == 0, 0, w * jnp.where(MASK, 1.0, -jnp.inf)),
+        lambda w: w * jnp.where(w == 0, 0, jnp.where(MASK, 1.0, -jnp.inf)),
         [0, 2, 3],
     ),
     case("empty_reduction", "pad by less", [1, 2], max_pool(2), max_pool(1), [2]),
@@ -348,6 +355,34 @@ def test_a_where_that_keeps_some_bad_elements_is_not_the_cause():
     assert (
         nanguard.diagnose(jax.jit(jax.grad(loss)), 1.0, np.float32([99, 1, 99])).cause == "overflow"
     )
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "words"),
+    [
+        (lambda x: 1 / (x[:, None] - x), [0, 1], "0 - 0 = 0"),
+        (lambda x: 1 / nn.one_hot(x, 3).sum(0), [0, 1], "0 == 2 = False"),
+        (lambda x: lax.rsqrt(jax.ops.segment_sum(x, np.arange(2), 3)), [1, 1], "nothing is added"),
+        (lambda x: 1 / jnp.clip(x, 0.0), [0, 1], "the argument x at [0]"),
+        (lambda x: x[1:1].mean(), [0, 1], "an empty array"),
+        (lambda x: jnp.log(1 - jnp.clip(nn.sigmoid(x), 0, 1 - 1e-8)), [20], "log_sigmoid(-x)"),
+        (lambda x: jax.grad(jnp.arctan2)(x[0], x[0]), [0], "derivative of atan2"),
+        (lambda x: x.std(ddof=1), [1], "std writes this NaN"),
+    ],
+)
+def test_the_hint_names_the_true_source(fn, x, words):
+    assert words in nanguard.diagnose(jax.jit(fn), np.float32(x)).hint
+
+
+def test_a_division_inside_a_library_gets_no_advice():
+    assert "where" not in nanguard.diagnose(jax.jit(lambda x: jnp.corrcoef(x)), np.ones((2, 3))).hint
+
+
+def test_float32_is_not_said_to_fail_if_the_code_names_a_narrow_dtype():
+    def draw(key):
+        return jnp.log(jax.random.uniform(key, (600,), jnp.bfloat16)).mean()
+
+    assert not nanguard.diagnose(jax.jit(draw), jax.random.key(0)).what_ifs
 
 
 def test_a_hint_does_not_guess_at_an_overflow():
