@@ -26,7 +26,9 @@ def function_of(program: Program, op: Op) -> Op | None:
     if not op.site.differentiated or op.name not in _TERMS:
         return None
     ops = list(program.walk())
-    if angle := next((x for x in ops if x.name == "atan2" and x.site.calls == op.site.calls), None):
+    if angle := next(
+        (x for x in ops if x.name == "atan2" and x.site.outside_jax == op.site.outside_jax), None
+    ):
         return angle  # its rule comes first, and takes a root
     earlier = [x for x in ops[: ops.index(op)] if _is_steep(x) and not x.site.on_cotangents]
     same = [x for x in earlier if x.site.calls == op.site.calls]

@@ -3,12 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
 from nanguard._diagnosis import captured, origin, zeros
 from nanguard._diagnosis.evidence import Evidence
+from nanguard._program import source_lines
 from nanguard._program.ir import Const
 from nanguard._render import text
 
@@ -329,6 +331,8 @@ def _library_gave_up(evidence: Evidence) -> str:
     codes = [code for code, _ in reversed(evidence.op.site.library_calls)]
     public = (c for c in codes if c.co_name[0] not in "_<" and not c.co_flags & inspect.CO_VARARGS)
     test, name = evidence.condition, next((code.co_name for code in public), "The library")
+    if (inside := evidence.op.site.inside) and not source_lines.is_jax_file(inside.file):
+        name = Path(text.library_place(inside)).parts[0].partition(".")[0]
     fact = f"{name} writes this {text.KINDS[evidence.kind]} itself"
     if test is None:
         return f"{fact}, as padding or to mean that it failed. Look at the status that it returns."

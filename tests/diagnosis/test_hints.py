@@ -375,7 +375,9 @@ def test_the_hint_names_the_true_source(fn, x, words):
 
 
 def test_a_division_inside_a_library_gets_no_advice():
-    assert "where" not in nanguard.diagnose(jax.jit(lambda x: jnp.corrcoef(x)), np.ones((2, 3))).hint
+    assert (
+        "where" not in nanguard.diagnose(jax.jit(lambda x: jnp.corrcoef(x)), np.ones((2, 3))).hint
+    )
 
 
 def test_float32_is_not_said_to_fail_if_the_code_names_a_narrow_dtype():
