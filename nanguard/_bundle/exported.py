@@ -1,5 +1,6 @@
 """The step as a `jax.export` artifact, which runs without the user's code."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,12 @@ def serialize(step: Callable[..., Any], inputs: Sequence[Any]) -> tuple[bytes, i
         )
 
     def export(*platforms: str) -> tuple[bytes, int]:
-        exporter = jax.export.export(jits.plain_jit(from_bits), platforms=platforms)
+        jitted = jits.plain_jit(from_bits)
+        # `jax.export` refuses kernels that a later JAX may lack. A replay would then say so.
+        lowered = jitted.trace(*map(raw, inputs)).lower(lowering_platforms=platforms)
+        kernels = set(re.findall(r'custom_call @"?([^("]+)', lowered.as_text()))
+        allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in sorted(kernels)]
+        exporter = jax.export.export(jitted, platforms=platforms, disabled_checks=allowed)
         exported = exporter(*map(raw, inputs))
         return bytes(exported.serialize()), exported.nr_devices
 

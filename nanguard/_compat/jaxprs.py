@@ -1,5 +1,6 @@
 """Reading and applying the equations of a jaxpr."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
     """Apply an equation's primitive to other operands."""
     params = eqn.primitive.get_bind_params({**eqn.params, **changes})
     with eqn.ctx.manager:
+        if eqn.primitive.name != "reshard":  # what is made from constants takes the caller's mesh
+            operands = list(map(for_this_mesh, operands))
         result = eqn.primitive.bind(*operands, **params)
     return list(result) if eqn.primitive.multiple_results else [result]
 
@@ -90,6 +93,26 @@ def _uses(jaxpr: Any, name: str) -> bool:
     jaxpr = jaxpr_parts(jaxpr)[0]
     inner = (_uses(part, name) for part in subjaxprs(jaxpr))
     return any(eqn.primitive.name == name for eqn in jaxpr.eqns) or any(inner)
+
+
+def on_mesh_of(value: Any) -> contextlib.AbstractContextManager[Any]:
+    """A value from an `auto_axes` region can be computed on only under that region's mesh."""
+    aval = jax.typeof(value) if isinstance(value, jax.Array | jax.core.Tracer) else value
+    mesh = aval.sharding.mesh if isinstance(aval, jax.core.ShapedArray) else None
+    if mesh is None or mesh.empty or mesh.manual_axes:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh)
+
+
+def for_this_mesh(value: Any) -> Any:
+    """A replicated value from outside an `auto_axes` region, or from inside, for use here."""
+    here = jax.sharding.get_abstract_mesh()
+    if not isinstance(value, jax.Array | jax.core.Tracer) or here.empty or here.manual_axes:
+        return value
+    own = getattr(jax.typeof(value), "sharding", None)
+    if own is None or any(own.spec) or own.mesh == here or own.mesh.shape != here.shape:
+        return value
+    return jax.reshard(value, jax.P())
 
 
 def on_one_device(eqn: JaxprEqn) -> JaxprEqn:

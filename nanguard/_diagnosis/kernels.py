@@ -66,11 +66,15 @@ def inherited(op: Op, inputs: Sequence[Tagged], results: list[Any]) -> Sequence[
 def is_finite(value: Any) -> bool:
     if is_in_host_memory(value):
         return bool(np.isfinite(np.asarray(value)).all())
-    return bool(np.asarray(_all_finite(value)))
+    with jaxprs.on_mesh_of(value):
+        return bool(np.asarray(_all_finite(value)))
 
 
 def least(tag: Any) -> np.ndarray:
-    return tags.least(np.asarray(tag), np) if _suits_numpy(tag) else np.asarray(_least(tag))
+    if _suits_numpy(tag):
+        return tags.least(np.asarray(tag), np)
+    with jaxprs.on_mesh_of(tag):
+        return np.asarray(_least(tag))
 
 
 def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_in_host_memory
+from nanguard._compat import jaxprs
 from nanguard._diagnosis import rules
 from nanguard._diagnosis.passes import Birth, Path
 from nanguard._program import source_lines
@@ -84,7 +85,8 @@ def operand_values(birth: Birth) -> list[Any]:
 def element(array: Any, index: tuple[int, ...]) -> Any:
     """Read one element as a Python number, without gathering the array."""
     if not is_in_host_memory(array):
-        array, index = _pick(array, np.uint32(np.ravel_multi_index(index, array.shape))), ()
+        with jaxprs.on_mesh_of(array):
+            array, index = _pick(array, np.uint32(np.ravel_multi_index(index, array.shape))), ()
     value = np.asarray(array)[index]
     return float(value) if jnp.issubdtype(value.dtype, jnp.floating) else value.item()
 

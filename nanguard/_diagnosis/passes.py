@@ -18,7 +18,7 @@ from jax import lax
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import kernels, rules, tags
+from nanguard._diagnosis import kernels, rules, tagger, tags
 from nanguard._diagnosis.tagger import Question, Tagger, Targets, picked_by
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import ENDLESS, Progress, Tagged
@@ -245,7 +245,7 @@ class Pass(Tagger):
         if x.tag is None:
             return x
         if not self.eager:
-            self.least[var] = tags.least(x.tag)
+            self.least[var] = tagger.least(x.tag)
             return super().observe(var, x)
         if var not in self.least:
             self.least[var] = kernels.least(x.tag)
@@ -337,7 +337,10 @@ class Pass(Tagger):
 
 
 def _label_elements(tag: Any, first: Any, blocks: Blocks, inf_first: bool) -> Any:
-    return _relabel(tag, first, Blocks(*map(tags.DTYPE, blocks)), inf_first)
+    with jaxprs.on_mesh_of(tag):
+        return _relabel(
+            tag, jaxprs.for_this_mesh(first), Blocks(*map(tags.DTYPE, blocks)), inf_first
+        )
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -39,7 +39,8 @@ _CHOOSERS = {
 
 
 def inherited(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
-    return _rule_for(op)(op, operands, results)
+    with jaxprs.on_mesh_of(results[0]):
+        return _rule_for(op)(op, operands, results)
 
 
 def has_rule(op: Op) -> bool:
@@ -75,7 +76,8 @@ def _rule_for(op: Op) -> Rule:
 
 
 def full(x: Tagged) -> Any:
-    return jnp.full_like(x.value, CLEAN, tags.DTYPE) if x.tag is None else x.tag
+    with jaxprs.on_mesh_of(x.value):
+        return jnp.full_like(x.value, CLEAN, tags.DTYPE) if x.tag is None else x.tag
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays.predicates import is_discrete, is_inexact
+from nanguard._compat import jaxprs
 from nanguard._diagnosis import rules, tags
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
 from nanguard._program.ir import Branch, Const, Loop, Op, Var
@@ -83,7 +84,7 @@ class Tagger(Interpreter):
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
         if var in self.targets and x.tag is not None:
-            self.state = jnp.minimum(self.state, self.birth_at_target(var, tags.least(x.tag)))
+            self.state = jnp.minimum(self.state, self.birth_at_target(var, least(x.tag)))
         return x
 
     def birth_at_target(self, var: Var, least: Any) -> Any:
@@ -122,6 +123,12 @@ class Tagger(Interpreter):
         assert op.test is not None
         barren = Tagger({}, self.question, label=tags.CLEAN)
         return barren.run(op.test, inputs[: op.test_consts] + progress.carry)[0]
+
+
+def least(tag: Any) -> Any:
+    with jaxprs.on_mesh_of(tag):
+        found = tags.least(tag)
+    return jaxprs.for_this_mesh(found)
 
 
 def picked_by(decision: Tagged, values: list[Tagged]) -> list[Tagged]:
@@ -164,8 +171,9 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> list[Tagged]:
 
 
 def tagged(label: Any, result: Any, inherited: Any) -> Tagged:
-    if is_inexact(result):
-        return Tagged(result, tags.of_result(result, inherited, label))
-    if is_discrete(result) and inherited is not tags.CLEAN:
-        return Tagged(result, jnp.minimum(rules.full(Tagged(result)), inherited))
+    with jaxprs.on_mesh_of(result):
+        if is_inexact(result):
+            return Tagged(result, tags.of_result(result, inherited, jaxprs.for_this_mesh(label)))
+        if is_discrete(result) and inherited is not tags.CLEAN:
+            return Tagged(result, jnp.minimum(rules.full(Tagged(result)), inherited))
     return Tagged(result)

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
-from nanguard._compat import jaxprs
+from nanguard._compat import jaxprs, jits
 from nanguard._errors import CannotReplay
 from nanguard._program import idioms, phases
 from nanguard._program.ir import (
@@ -25,6 +25,7 @@ from nanguard._program.ir import (
     unchanged,
 )
 from nanguard._program.source_lines import Site
+from nanguard._trouble import Contained
 
 # The parameter in which each call-like primitive keeps the jaxpr that it runs.
 _CALLEES = {
@@ -87,9 +88,13 @@ class _Builder:
     booleans: dict[Atom, Atom] = dataclasses.field(default_factory=dict)  # by their float cast
 
     def program(self, jaxpr: Any, site: Site) -> Program:
-        inputs = [Var(var.aval) for var in jaxprs.jaxpr_parts(jaxpr)[0].invars]
+        inputs = list(map(self.variable, jaxprs.jaxpr_parts(jaxpr)[0].invars))
         ops: list[Op] = []
         return Program(inputs, ops, self.inline(jaxpr, inputs, site, ops))
+
+    def variable(self, var: Any) -> Var:
+        is_moved = self.replay and _is_on_host(var)
+        return Var(var.aval.update(memory_space=jax.memory.Space.Device) if is_moved else var.aval)
 
     def inline(self, closed: Any, inputs: Sequence[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         jaxpr, consts = jaxprs.jaxpr_parts(closed)
@@ -121,8 +126,10 @@ class _Builder:
             start = lengths.matvec + lengths.vecmat
             operands = inputs[start : start + lengths.solve] + inputs[sum(lengths) :]
             return self.inline(params["jaxprs"].solve, operands, site, ops)
-        if self.replay and name == "pallas_call":
-            return self.opened(eqn, inputs, site, ops, *jaxprs.pallas_as_loop(eqn))
+        if self.replay and name == "pallas_call" and (kernel := _as_plain_jax(eqn)):
+            return self.opened(eqn, inputs, site, ops, *kernel)
+        if self.replay and name == "device_put" and all(map(_is_on_host, eqn.outvars)):
+            return inputs  # tags are arrays on the device, so their values stay there too
         if self.replay and _REPLAY_CALLEES.get(name) in params:
             return self.opened(eqn, inputs, site, ops, params[_REPLAY_CALLEES[name]])
         if self.replay and not is_check(eqn) and (jaxpr := jaxprs.implementation(eqn)):
@@ -134,7 +141,7 @@ class _Builder:
         return list(op.outputs)
 
     def operation(self, eqn: JaxprEqn, inputs: list[Atom], site: Site) -> Op:
-        outputs = [Var(var.aval) for var in eqn.outvars]
+        outputs = [self.variable(var) for var in eqn.outvars]
         common: dict[str, Any] = {"eqn": eqn, "inputs": inputs, "outputs": outputs, "site": site}
         params = eqn.params
         match eqn.primitive.name:
@@ -212,6 +219,19 @@ class _Builder:
         elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
             op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
             op.substitute = _cast_and_multiply
+
+
+def _is_on_host(var: Any) -> bool:
+    return getattr(var.aval, "memory_space", None) == jax.memory.Space.Host
+
+
+def _as_plain_jax(kernel: JaxprEqn) -> tuple[Any, tuple[Any, ...]] | None:
+    """None if it uses what only its hardware has, such as a TPU's random bits. It stays opaque."""
+    with Contained(expected=Exception):
+        jaxpr, grid = jaxprs.pallas_as_loop(kernel)
+        jits.plain_jit(jaxpr_as_fun(jaxpr)).lower(*jaxpr.in_avals)
+        return jaxpr, grid
+    return None
 
 
 def _untyped(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -152,7 +152,7 @@ class Interpreter:
 
     def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
         carry = inputs[op.test_consts + op.body_consts :][: op.carried]
-        stacked = [Tagged(ad.zeros_like_aval(var.aval)) for var in op.outputs[op.carried :]]
+        stacked = [Tagged(_zeros(var.aval)) for var in op.outputs[op.carried :]]
         return Progress(np.int32(0), self.filled(carry), self.filled(stacked))
 
     def advance(
@@ -188,14 +188,14 @@ class Interpreter:
         scanned = inputs[op.test_consts + op.body_consts + op.carried :]
         scanned = [x if x.tag is None else self.filled([x])[0] for x in scanned]
         position = op.position(progress.done)
-        slices = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, position, 0, False), scanned)
+        slices = jax.tree.map(lambda x: _row(x, position), scanned)
         results = self.filled(self.run(op.body, consts + progress.carry + slices))
         carry = results[: op.carried]
         if op.test is not None and op.test.outputs[0].aval.shape:  # a `while` under `vmap`
             lanes = _active_lanes(op, inputs, progress)
             carry = jax.tree.map(functools.partial(_by_lane, lanes), carry, progress.carry)
         stacked = jax.tree.map(
-            lambda rows, row: lax.dynamic_update_index_in_dim(rows, row, position, 0),
+            functools.partial(_with_row, position),
             progress.stacked,
             results[op.carried :],
         )
@@ -204,6 +204,21 @@ class Interpreter:
 
 def evaluate(program: Program, values: Sequence[Any]) -> list[Any]:
     return [x.value for x in Interpreter().run(program, [Tagged(value) for value in values])]
+
+
+def _zeros(aval: Any) -> Any:
+    with jaxprs.on_mesh_of(aval):
+        return ad.zeros_like_aval(aval)
+
+
+def _row(rows: Any, position: Any) -> Any:
+    with jaxprs.on_mesh_of(rows):
+        return lax.dynamic_index_in_dim(rows, jaxprs.for_this_mesh(position), 0, False)
+
+
+def _with_row(position: Any, rows: Any, row: Any) -> Any:
+    with jaxprs.on_mesh_of(rows):
+        return lax.dynamic_update_index_in_dim(rows, row, jaxprs.for_this_mesh(position), 0)
 
 
 def _active_lanes(op: Loop, inputs: list[Tagged], progress: Progress) -> Any:

@@ -1,0 +1,71 @@
+"""Programs as large trainers write them: explicit meshes, offloading, and kernels of their own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import nanguard
+from nanguard._bundle import exported
+from tests.helpers import BAD, assert_blames_culprit, mesh
+
+
+def region(x):
+    return jnp.log(x)  # culprit
+
+
+def layers(x):
+    return jax.lax.scan(lambda y, w: (region(y) + w, y), x, jnp.full(2, 9.0))[1][1]
+
+
+@pytest.mark.parametrize("inner", [region, layers])
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_an_auto_region_on_an_explicit_mesh(inner, in_loop):
+    def step(x):
+        auto = jax.sharding.auto_axes(inner, out_sharding=jax.P("data"))
+        y = jax.lax.scan(lambda y, _: (auto(y), None), x, length=1)[0] if in_loop else auto(x)
+        return y.sum()
+
+    with jax.set_mesh(mesh(jax.sharding.AxisType.Explicit)):
+        report = nanguard.diagnose(jax.jit(step), jax.device_put(BAD, jax.P("data")))
+    assert_blames_culprit(report, index=(2,))
+    assert report.cause == "outside_domain"
+
+
+def test_activations_that_are_offloaded_to_the_host():
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=["hidden"],
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    @functools.partial(jax.checkpoint, policy=policy)
+    def layer(x, w):
+        hidden = checkpoint_name(x @ w, "hidden")
+        return jnp.sqrt(hidden * hidden), None  # culprit
+
+    step = jax.jit(jax.grad(lambda ws, x: jax.lax.scan(layer, x, ws)[0].sum()))
+    report = nanguard.diagnose(step, jnp.ones((3, 4, 4)), jnp.zeros((2, 4)))
+    assert_blames_culprit(report, phase="backward")
+
+
+def test_a_kernel_that_cannot_be_opened_is_opaque():
+    def dropout(x, out):
+        pltpu.prng_seed(1)
+        out[...] = x[...] + (pltpu.prng_random_bits(x.shape) > 0)
+
+    def step(x):
+        y = pl.pallas_call(dropout, out_shape=jax.typeof(x), interpret=pltpu.InterpretParams())(x)
+        return jnp.log(-y)  # culprit
+
+    assert_blames_culprit(nanguard.diagnose(jax.jit(step), jnp.ones((8, 128))))
+
+
+def test_a_step_with_a_kernel_that_jax_does_not_vouch_for_is_exported():
+    artifact, _ = exported.serialize(lambda x: jax.ffi.ffi_call("mine", jax.typeof(x))(x), [BAD])
+    assert "@mine" in jax.export.deserialize(bytearray(artifact)).mlir_module()
