@@ -76,7 +76,7 @@ class Keywords:
         f"one of {_settings.POLICIES}, or a function of the report",
         variable=_settings.ON_ERROR,
     )
-    at: Sequence[str] = _strings(())
+    at: Sequence[str] = _strings((), variable=_settings.AT)
     via: Literal["callback", "checkify"] = _choice("callback", "checkify")
     ignore: Sequence[str] = _strings((), variable=_settings.IGNORE)
     allow_inf: bool | Sequence[str] = _strings(False, variable=_settings.ALLOW_INF)
@@ -98,7 +98,7 @@ class Keywords:
         variable=_settings.BUNDLE_DIR,
         tidy=files.path_or_url,
     )
-    history: int = _count(0)
+    history: int = _count(0, variable=_settings.HISTORY)
     diagnose_timeout: float = _option(
         120,
         lambda value: value is None or (isinstance(value, int | float) and value >= 0),
@@ -139,6 +139,12 @@ class Options(Keywords):
         """Emit an event about the watched function."""
         emitting.emit(event, message, **{"function": self.name, **fields}, logger=self.logger)
 
+    def on_no_match(self, message: str) -> None:
+        """For a selector of `at` that finds nothing in the function."""
+        if "at" in self.must_match:
+            raise UsageError(message)
+        self.emit("nanguard.warning", f"{self.name}: {message}", kind="unchecked", leaves=[])
+
     def ask_step(self, arguments: Inputs) -> object:
         """What `step=` gives, or raises, for these arguments."""
         try:
@@ -175,7 +181,9 @@ def parse(given: Mapping[str, Any]) -> Options:
             values[key] = declared.get("tidy", lambda value: value)(value)
         else:
             raise UsageError(f"{key}={value!r} is not valid. Use {declared['expected']}.")
-    options = Options(**values, must_match=tuple(sorted(given.keys() & {"ignore", "allow_inf"})))
+    options = Options(
+        **values, must_match=tuple(sorted(given.keys() & {"ignore", "allow_inf", "at"}))
+    )
     _refuse_conflicts(options)
     return options
 

@@ -13,6 +13,7 @@ _T = TypeVar("_T")
 
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
 POLICIES = ("raise", "warn", "skip", "debug")
+BOUNDARY = re.compile(r"inputs|ops|op:.+|scope:.+")
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
@@ -77,6 +78,14 @@ def _boolean_or_globs(text: str) -> bool | tuple[str, ...]:
     return _boolean(text) if _unquoted(text).lower() in _TRUE + _FALSE else _globs(text)
 
 
+def _boundaries(text: str) -> tuple[str, ...]:
+    parts = (part.partition(":") for part in _globs(re.sub(r"\s*:\s*", ":", text)))
+    found = tuple(kind.lower() + colon + name for kind, colon, name in parts)
+    if not all(map(BOUNDARY.fullmatch, found)):
+        raise ValueError("inputs, ops, op:<primitive> or scope:<glob>, with commas between")
+    return found
+
+
 def _count(text: str) -> int:
     if not _unquoted(text).isdecimal():
         raise ValueError("a whole number, 0 or more")
@@ -114,6 +123,12 @@ ON_ERROR = Setting(
 )
 LAG = Setting(
     "NANGUARD_LAG", "number", _count, 0, "The default for `lag`: how many calls late to look."
+)
+HISTORY = Setting(
+    "NANGUARD_HISTORY", "number", _count, 0, "The default for `history`: how many steps to keep."
+)
+AT: Setting[tuple[str, ...]] = Setting(
+    "NANGUARD_AT", "boundaries", _boundaries, (), "The default for `at`: boundaries to check too."
 )
 IGNORE: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_IGNORE", "globs", _globs, (), "The default for `ignore`: leaves that are not checked."

@@ -6,7 +6,7 @@ import pytest
 
 import nanguard
 from nanguard import _cli, _settings
-from tests.helpers import BAD, ROOT, failure, logarithm
+from tests.helpers import BAD, GOOD, ROOT, failure, logarithm, named
 
 
 @pytest.mark.parametrize("text", ["1", "true", " ON ", "Yes\r", '"1"', "TRUE\t"])
@@ -81,3 +81,33 @@ def test_the_docs_table_is_the_declared_one():
     assert rows == [
         f"| `{s.name}` | {s.kind} | {s.default_text} | {s.help} |" for s in _settings.ALL
     ]
+
+
+def swallows(x):
+    return jax.numpy.argmax(jax.numpy.log(x))
+
+
+@pytest.mark.parametrize("text", ["ops", " OPS ", "'op:log'", "inputs; Op: log", '["op:lo*"]'])
+def test_boundaries_from_the_environment(monkeypatch, text):
+    monkeypatch.setenv("NANGUARD_AT", text)
+    assert failure(nanguard.watch(jax.jit(swallows)), BAD).report.origin.primitive == "log"
+
+
+def test_a_boundary_from_the_environment_that_cannot_apply_is_told_and_stops_nothing(
+    monkeypatch, events
+):
+    monkeypatch.setenv("NANGUARD_AT", "op:lgo")
+    assert nanguard.watch(jax.jit(swallows))(GOOD) == nanguard.watch(lambda x: int(swallows(x)))(
+        GOOD
+    )
+    assert [event["kind"] for event in named(events, "warning")] == ["unchecked"] * 2
+    monkeypatch.setenv("NANGUARD_AT", "everywhere")
+    with pytest.raises(nanguard.NanguardError, match="NANGUARD_AT='everywhere' is not valid"):
+        nanguard.watch(swallows)
+
+
+def test_history_from_the_environment(monkeypatch):
+    monkeypatch.setenv("NANGUARD_HISTORY", "4")
+    step = nanguard.watch(jax.jit(jax.numpy.log))
+    step(GOOD)
+    assert failure(step, BAD).report.history["return"]["steps"] == [0, 1]

@@ -1,10 +1,10 @@
 """Finds the places inside a program that `at=` selects, and the checks that the user wrote."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TypeGuard
 
+from nanguard import _settings
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.screening import Selection
@@ -12,8 +12,6 @@ from nanguard._errors import UsageError, nearest
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
 from nanguard._render import text
 from nanguard.report import Frame
-
-_SELECTOR = re.compile(r"inputs|ops|op:.+|scope:.+")
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,7 +29,7 @@ class Boundary:
 
 
 def validate(selector: str) -> None:
-    if not _SELECTOR.fullmatch(selector):
+    if not _settings.BOUNDARY.fullmatch(selector):
         raise UsageError(
             f"at={selector!r} is not a boundary. Use 'inputs', 'ops', 'op:<primitive>' or "
             "'scope:<glob>'."
@@ -39,7 +37,11 @@ def validate(selector: str) -> None:
 
 
 def find(
-    program: Program, selectors: Sequence[str], input_paths: Sequence[str], selection: Selection
+    program: Program,
+    selectors: Sequence[str],
+    input_paths: Sequence[str],
+    selection: Selection,
+    on_no_match: Callable[[str], None] = lambda message: None,
 ) -> list[Boundary]:
     """List the boundaries in program order."""
     found = []
@@ -51,7 +53,7 @@ def find(
         ]
     chosen: dict[Var, str] = {}
     for selector in selectors:
-        chosen |= dict.fromkeys(_select(program, selector), selector)
+        chosen |= dict.fromkeys(_select(program, selector, on_no_match), selector)
     for op in _visible_ops(program):
         if op.is_fatal_check:
             check = op.params["check"]
@@ -68,7 +70,7 @@ def _result_name(op: Op) -> str:
     return f"{op.name} {'in the backward pass of' if op.backward else 'at'} {where}"
 
 
-def _select(program: Program, selector: str) -> list[Var]:
+def _select(program: Program, selector: str, on_no_match: Callable[[str], None]) -> list[Var]:
     kind, _, pattern = selector.partition(":")
     ops = list(_visible_ops(program))
     if kind == "inputs":
@@ -83,7 +85,7 @@ def _select(program: Program, selector: str) -> list[Var]:
         existing = sorted({op.site.scope for op in ops} - {""})
         selected = list(_leaving(program, lambda op: _matching_scope(op.site.scope, pattern)))
     if not selected:
-        raise UsageError(
+        on_no_match(
             f"at={selector!r} matches nothing in this function. "
             f"What exists: {nearest(pattern, existing, most=20)}."
         )

@@ -152,7 +152,7 @@ def refuse_misfits(
     """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
     results = [path for path, _ in outputs]
     everything = results + [path for path, _ in inputs]
-    for option in options.must_match:
+    for option in sorted(set(options.must_match) - {"at"}):
         globs = getattr(options, option)
         paths = results if option == "ignore" and "inputs" not in options.at else everything
         for glob in () if isinstance(globs, bool) else globs:

@@ -113,7 +113,9 @@ def _probe(
     with jax.disable_jit(False):
         jaxpr = jits.traced_jaxpr(jits.plain_jit(of_inputs).trace(*floats.values()))
     trace = Trace(jaxpr, list(floats), [None] * len(jaxpr.out_avals), is_compiled)
-    found = boundaries.find(trace.for_replay, options.at, trace.input_paths, options.selection)
+    found = boundaries.find(
+        trace.for_replay, options.at, trace.input_paths, options.selection, options.on_no_match
+    )
     values = jax.lax.stop_gradient(trace.input_values(list(floats.values())))
     first = probes.run(trace.for_replay, found, values, trace.input_paths, options.selection)[1]
     return first, tuple(boundary.name for boundary in found)

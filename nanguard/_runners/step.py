@@ -66,7 +66,9 @@ class Step:
         """Operation by operation, to get at values inside."""
         paths, selection = self.trace.input_paths, self._options.selection
         program = self._program = build.for_execution(self.trace.jaxpr)
-        found = boundaries.find(program, self._options.at, paths, selection)
+        found = boundaries.find(
+            program, self._options.at, paths, selection, self._options.on_no_match
+        )
         count = len(program.outputs)
         inside = skipping.tail_of(program, range(count))[0].inputs if self._skips else []
         wider = dataclasses.replace(program, outputs=[*program.outputs, *inside])

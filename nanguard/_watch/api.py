@@ -1,5 +1,6 @@
 """`watch` and `diagnose`."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -10,6 +11,7 @@ from nanguard import _options, _settings
 from nanguard._compat import jits
 from nanguard._errors import UsageError
 from nanguard._options import Keywords, Options
+from nanguard._program import capture
 from nanguard._trouble import hides_frames, warn
 from nanguard._watch import one_call
 from nanguard._watch.wrapper import Watched, bare
@@ -95,7 +97,12 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         return _unwatched(fn, parsed)
     if isinstance(fn, types.MethodType) and _is_compiled(fn.__func__):
         return types.MethodType(watch(fn.__func__, **options), fn.__self__)
-    return Watched(bare(fn), parsed.named_after(fn))
+    parsed = parsed.named_after(fn)
+    if parsed.at and "at" not in options and not capture.is_compiled(bare(fn)):
+        message = f"NANGUARD_AT passes over {parsed.name}, which is not jitted. Pass it at=."
+        parsed.emit("nanguard.warning", message, kind="unchecked", leaves=[])
+        parsed = dataclasses.replace(parsed, at=())  # it would have to be traced, and may not be
+    return Watched(bare(fn), parsed)
 
 
 @hides_frames
