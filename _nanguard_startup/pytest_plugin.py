@@ -1,6 +1,7 @@
 """`pytest --nanguard`: the global switch, for a test suite."""
 
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +30,20 @@ class _Guard:
         except nanguard.NanguardError as error:
             raise pytest.UsageError(str(error)) from None
         config.add_cleanup(self.stop)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
+        from nanguard._program import source_lines
+
+        source_lines.claim(str(module_path))  # with --pyargs it lies in an installed package
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        from nanguard._tools import switch
+
+        ran_elsewhere = terminalreporter.config.pluginmanager.has_plugin("dsession")  # xdist's
+        if not ran_elsewhere and (message := switch.what_ran_unguarded()):
+            terminalreporter.section("nanguard")
+            terminalreporter.write_line(message)
 
     def stop(self) -> None:
         self.nanguard.disable()

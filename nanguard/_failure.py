@@ -58,6 +58,7 @@ class Failure:
         history: For `Report.history`.
         why_not_skipped: With `on_error="skip"`, why the old state could not be put back.
         may_have_state: False if the switch has seen that no result comes back as an argument.
+        was_raised: The step gave no results, because `equinox.error_if` stopped it.
     """
 
     function: str
@@ -74,6 +75,7 @@ class Failure:
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     why_not_skipped: str | None = None
     may_have_state: bool = True
+    was_raised: bool = False
 
     def recounted(self) -> "Failure":
         arrays: tuple[ArraySummary, ...] = ()

@@ -118,11 +118,13 @@ class Options(Keywords):
         must_match: The options whose globs must each match a leaf. Globs from the environment or
             from `enable` serve many functions, and need not match in each.
         from_switch: Whether the global switch, and no `watch`, guards the function.
+        in_library: Whether a library made it. It is then guarded only if it `is_users_concern`.
     """
 
     name: str = ""
     must_match: tuple[str, ...] = ()
     from_switch: bool = False
+    in_library: bool = False
 
     @functools.cached_property
     def selection(self) -> Selection:

@@ -58,7 +58,9 @@ def sharded(x, kind=jax.sharding.AxisType.Auto):
 
 def marked_by_imports(path):
     """A file as a test's parameter, marked if its code imports a framework."""
-    found = re.search(r"^(import|from) (flax|equinox|diffrax|numpyro)", path.read_text(), re.M)
+    found = re.search(
+        r"^(import|from) (flax|equinox|keras|diffrax|numpyro)", path.read_text(), re.M
+    )
     return pytest.param(path, marks=[pytest.mark.framework] if found else [])
 
 

@@ -77,6 +77,13 @@ def with_extra_result(jitted: Jitted, fn: Callable[..., tuple[Any, Any]]) -> Jit
     return private("pjit._cpp_pjit")(fn, info._replace(**changes))
 
 
+def has_effects(compiled: Any) -> bool:
+    """For the result of `.compile()`: whether it may print, call back or write to a Ref."""
+    call = getattr(getattr(compiled, "_executable", None), "unsafe_call", None)
+    names = ("has_unordered_effects", "ordered_effects", "has_host_callbacks", "mut")
+    return any(getattr(call, name, True) for name in names)
+
+
 def program_of(
     jitted: Jitted, args: Any, kwargs: Any, without: Callable[[JaxprEqn], bool] | None = None
 ) -> Callable[[Sequence[Any]], Any]:

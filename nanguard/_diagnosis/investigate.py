@@ -85,6 +85,14 @@ def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> l
     return [array.path, *source] if finding.is_given else []
 
 
+def is_overflow_in_gradient(failure: Failure, options: Options) -> bool:
+    investigation = _Investigation(failure, options, Question())
+    finding = explain(lambda: investigation.of_outputs(failure.recover()))
+    if finding.was_interrupted:
+        raise KeyboardInterrupt
+    return finding.cause == "overflow" and finding.origin.phase == "backward"  # type: ignore[union-attr]
+
+
 class _Investigation:
     """One search for an origin.
 
@@ -104,6 +112,11 @@ class _Investigation:
         self.replay = replay = self.failure.recover()
         # Rewinding also saves the user's state, so the time starts after it.
         self.budget = Budget(self.options.diagnose_timeout)
+        if self.failure.was_raised:
+            alarms = [op.outputs[0] for op in replay.trace().for_replay.walk() if op.is_alarm]
+            found = self._blame(replay, dict.fromkeys(alarms, False))
+            is_own = found.birth and getattr(found.birth.path[-1], "is_alarm", False)
+            return Finding(reason="no NaN or Inf decided the test") if is_own else found
         if self.failure.boundary is not None:
             return self._of_boundary(replay)
         if not self.failure.arrays:

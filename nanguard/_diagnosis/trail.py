@@ -20,7 +20,9 @@ _CHOOSING = {"min", "max", "reduce_min", "reduce_max", "gather", "scatter", "sor
 def passage(search: Search, birth: Birth) -> list[tuple[Op, str]]:
     """The operations that carried the bad value, each with its kind on leaving."""
     chain = _chain(search.program, birth.path, birth, search.targets)
-    steps = [(op, birth.carriers[var]) for op, var in chain if is_inexact(var.aval)]
+    steps = [
+        (op, birth.carriers[var]) for op, var in chain if is_inexact(var.aval) and not op.is_alarm
+    ]
     kinds = [origin.kind_of(birth), *(kind for _, kind in steps)]
     if kinds[0] == kinds[-1] == "inf":  # other elements turned NaN on the way, and were dropped
         return [(op, "inf") for op, _ in steps]

@@ -2,6 +2,7 @@
 
 from types import FunctionType
 
+from nanguard._frameworks import keras
 from nanguard._frameworks.adapter import Adapter
 from nanguard._frameworks.equinox import Equinox
 from nanguard._frameworks.nnx import Nnx
@@ -14,8 +15,15 @@ def adapter_for(fn: object) -> Adapter | None:
 
     Both take on the user's `__module__`, so this goes by where their code is.
     """
+    if keras.is_step(fn):
+        return keras.Keras()
     module = fn.__globals__.get("__name__") if type(fn) is FunctionType else type(fn).__module__
     return _ADAPTERS.get(str(module))
+
+
+def may_wrap(value: object) -> bool:
+    """A test by type alone, for objects that may not bear being asked for an attribute."""
+    return str(type(value).__module__) in _ADAPTERS
 
 
 def is_wrapper(fn: object) -> bool:

@@ -1,7 +1,7 @@
 """What every adapter has."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nanguard._arrays import naming
@@ -29,6 +29,9 @@ class Adapter:
     def call_and_name(self, function: Any, given: Inputs, traced: Inputs) -> Named:
         """Call `function` with the `given` arguments. `traced` has None for the static ones."""
         raise NotImplementedError
+
+    def put_back(self, function: Any, inputs: Mapping[str, Any]) -> None:
+        """After a failure, give objects that are not among the arguments their last good state."""
 
 
 def names_by_identity(leaves: Sequence[Any], named: naming.NamedLeaves, root: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Builds a `Program` from a jaxpr, inlining every call."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from nanguard._compat import jaxprs, jits
 from nanguard._errors import CannotReplay
+from nanguard._frameworks import equinox
 from nanguard._program import idioms, phases
 from nanguard._program.ir import (
     Atom,
@@ -128,6 +130,8 @@ class _Builder:
             return self.inline(params["jaxprs"].solve, operands, site, ops)
         if self.replay and name == "pallas_call" and (kernel := _as_plain_jax(eqn)):
             return self.opened(eqn, inputs, site, ops, *kernel)
+        if self.replay and name == "cond" and _raises(params["branches"][-1]):
+            return self.disarmed(eqn, inputs, site, ops)
         if self.replay and name == "device_put" and all(map(_is_on_host, eqn.outvars)):
             return inputs  # tags are arrays on the device, so their values stay there too
         if self.replay and _REPLAY_CALLEES.get(name) in params:
@@ -212,6 +216,13 @@ class _Builder:
         ops.append(Op(eqn=eqn, inputs=results, outputs=outputs, site=site, substitute=unchanged))
         return list(outputs)
 
+    def disarmed(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
+        """`equinox.error_if` passes its values on, and an alarm shows what decided its test."""
+        alarm = jax.make_jaxpr(lambda i: lax.select_n(i, 0.0, math.nan))(eqn.invars[0].aval)
+        self.inline(alarm, inputs[:1], site, ops)
+        ops[-1].is_alarm = ops[-1].in_kernel = True
+        return self.inline(eqn.params["branches"][0], inputs[1:], site, ops)
+
     def keep_casts_with_products(self, op: Op) -> None:
         """XLA turns `x * mask` into a select, dropping NaN; let it see the same pair in replay."""
         if op.name == "convert_element_type" and op.inputs[0].aval.dtype == bool:
@@ -219,6 +230,10 @@ class _Builder:
         elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
             op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
             op.substitute = _cast_and_multiply
+
+
+def _raises(branch: Any) -> bool:
+    return any(map(equinox.is_raising_callback, jaxprs.jaxpr_parts(branch)[0].eqns))
 
 
 def _is_on_host(var: Any) -> bool:

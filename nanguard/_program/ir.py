@@ -65,6 +65,7 @@ class Op:
     site: Site
     backward: bool = False
     in_kernel: bool = False  # part of an opened primitive, such as a Pallas call
+    is_alarm: bool = False  # gives a NaN constant where `equinox.error_if` would have raised
     is_fill: bool = False  # only shapes a NaN or Inf constant for another operation on its line
     tests_own_difference: bool = False  # `isnan(a - b)`, by which `logaddexp` spots two equal Infs
     # Computes the outputs in place of the equation: `substitute(eqn, operands)`.

@@ -13,6 +13,7 @@ import re
 import sys
 import sysconfig
 from types import CodeType
+from typing import Any
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
@@ -28,6 +29,8 @@ _JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
 _REMAT_SCOPE = "rematted_computation"
 _RETURNS_A_CALL = re.compile(r"return (?:super\(\))?[\w.]+\(([\w*=, ]*)\)")
 _OPERATORS = vars(operator).keys() - {"__call__"}
+
+_claimed: set[str] = set()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +69,12 @@ class Site:
     def user_calls(self) -> tuple[Call, ...]:
         """The stack from the user's innermost line outwards. It identifies one call of theirs.
 
-        If their code is itself an installed package, it is the frame least like a framework.
+        If their code is itself an installed package, it is the frame least like a framework,
+        and no mere wrapper.
         """
-        ranks = [_rank(code.co_filename) for code, _ in self.calls]
+        ranks: list[Any] = [_rank(code.co_filename) for code, _ in self.calls]
+        if _USER not in ranks:
+            ranks = list(zip(ranks, map(_only_forwards, self.calls), strict=True))
         return self.calls[ranks.index(min(ranks)) :] if ranks else ()
 
     @property
@@ -135,6 +141,12 @@ def is_installed_file(file: str) -> bool:
     return _rank(file) != _USER
 
 
+def claim(file: str) -> None:
+    """Count a file in an installed package as the user's own, as a test that they run is."""
+    _claimed.add(file)
+    _rank.cache_clear()
+
+
 def _frame(call: Call) -> Frame:
     code, offset = call
     line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
@@ -168,6 +180,8 @@ def _may_hold_layers(file: str) -> bool:
 
 @functools.cache
 def _rank(file: str) -> int:
+    if file in _claimed:
+        return _USER
     if file.startswith((_folder("jax"), _folder("jaxlib"), _folder("nanguard"), "<frozen ")):
         return _JAX
     if file.startswith(tuple(map(_folder, _FRAMEWORKS))):

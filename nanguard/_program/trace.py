@@ -9,7 +9,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, subjaxprs
 
 from nanguard._compat import jaxprs
-from nanguard._program import build
+from nanguard._program import build, source_lines
 from nanguard._program.ir import Program
 
 CAPTURED_REF = "<captured Ref>"
@@ -50,6 +50,17 @@ class Trace:
     @functools.cached_property
     def output_paths(self) -> list[str | None]:
         return [*self.result_paths, *(self.input_paths[i] for i in self.ref_positions)]
+
+    @functools.cached_property
+    def is_users_concern(self) -> bool:
+        """Whether the program runs the user's own code, or takes a gradient as training does."""
+
+        def concerns(eqn: JaxprEqn) -> bool:
+            files = (code.co_filename for code, _ in jaxprs.call_frames(eqn))
+            is_users = not all(map(source_lines.is_installed_file, files))
+            return is_users or "transpose" in jaxprs.scopes_and_transforms(eqn)[1]
+
+        return holds(self.jaxpr, concerns)
 
     def input_values(self, arguments: Sequence[Any]) -> list[Any]:
         """One for each of `input_paths`: a Ref gives what it holds now."""

@@ -154,6 +154,8 @@ class FusedCall(Call):
         self._set_refs(inputs := dict(replay.inputs))
         if self.outer is not None:
             in_place.set_variables(self.runner.fn, self.outer, inputs)
+        if adapter := _frameworks.adapter_for(self.runner.function):
+            adapter.put_back(self.runner.function, inputs)
 
     def release_result(self) -> None:
         super().release_result()

@@ -21,6 +21,10 @@ from nanguard._runners.step import Step
 from nanguard._trouble import was_raised_here
 
 
+class OnlyAHelper(Exception):
+    """A library's jit turned out to be its own business. Nothing has run."""
+
+
 @dataclasses.dataclass(eq=False)
 class Plan:
     """What the guard knows of the program for one signature.
@@ -74,6 +78,8 @@ class Fusion:
         except Exception as error:
             self.may_be_at_fault = was_raised_here(error)
             raise
+        if options.in_library and not trace.is_users_concern:
+            raise OnlyAHelper
         self.may_be_at_fault = True
         step = Step(trace, self._signature.flatten(args, kwargs), options)
         step.run(functools.partial(run, *args, **kwargs), result_tree)

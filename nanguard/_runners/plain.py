@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,35 @@ _CALLS_TO_LEARN = 2
 WATCH_OUTSIDE = "Put watch outside the outermost jit"
 
 
+class Precompiled:
+    """A step that was compiled ahead of time. Tracing it traces the jit that it came from."""
+
+    def __init__(
+        self, compiled: Any, jitted: Any, with_statics: Callable[[Inputs], Inputs], is_pure: bool
+    ) -> None:
+        self._compiled, self._jitted, self._with_statics = compiled, jitted, with_statics
+        self.__qualname__ = naming.name_of(jitted)
+        # Whether running it again changes nothing: no framework's objects, no Refs, no prints.
+        self.is_pure = is_pure
+        with Contained(expected=ValueError):  # without a signature, leaves are named `args[0]`
+            self.__signature__ = _without_statics(inspect.signature(jitted), with_statics)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if jits.is_top_level():
+            return self._compiled(*args, **kwargs)
+        args, kwargs = self._with_statics((args, kwargs))
+        return self._jitted(*args, **kwargs)
+
+
+def _without_statics(
+    signature: inspect.Signature, with_statics: Callable[[Inputs], Inputs]
+) -> inspect.Signature:
+    parameters, marker = list(signature.parameters.values()), object()
+    placed = with_statics(((marker,) * len(parameters), {}))[0]
+    kept = [p for p, x in zip(parameters, placed, strict=False) if x is marker]
+    return signature.replace(parameters=kept)
+
+
 class PlainRunner:
     """A `Runner` that knows nothing of the function.
 
@@ -41,10 +71,11 @@ class PlainRunner:
     inputs_outlive_call = False
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        self.fn, self.options, self.is_pmapped = fn, options, jits.is_pmapped(fn)
+        self.fn, self.options = fn, options
+        self.can_rerun = jits.is_pmapped(fn) or (isinstance(fn, Precompiled) and fn.is_pure)
         self.lag = 0 if options.on_error == "skip" else options.lag  # the host has to decide
         on_device = options.keep_inputs is True
-        self.tape = Tape(lag=self.lag, rewinds=self.is_pmapped, on_device=on_device)
+        self.tape = Tape(lag=self.lag, rewinds=self.can_rerun, on_device=on_device)
         self._calls: collections.Counter[int] = collections.Counter()  # both by number of leaves
         self._used_up: dict[int, set[int]] = collections.defaultdict(set)
         self._has_warned = False
@@ -100,7 +131,9 @@ class PlainRunner:
         self._calls[len(leaves)] += 1
         if donated and not self._has_warned and self._calls[len(leaves)] >= _CALLS_TO_LEARN:
             self._has_warned = True
-            if self.options.keep_inputs == "auto" and not capture.is_compiled(self.fn):
+            if self.options.keep_inputs == "auto" and not (
+                self.can_rerun or capture.is_compiled(self.fn)
+            ):
                 message = f"{self.options.name} is not jitted but donates its arguments, so they "
                 message += "are copied to the host before every call. Watch the jitted function "
                 self.options.emit("nanguard.warning", f"{message}to avoid that.", kind="copying")
@@ -150,7 +183,7 @@ class PlainCall(Call):
         self._outputs = capture.outputs_of(self.fn, result, unchanged, arguments)
         checked = self.options.selection.select(self._outputs)
         self.checked = [(path, as_array(leaf).dtype) for path, leaf in checked]
-        screened = self._outputs if runner.is_pmapped else checked  # for the checksum
+        screened = self._outputs if runner.can_rerun else checked  # for the checksum
         self.screens = [screening.TRIPPED]
         if not failed_check:
             self.screens = self.options.selection.screen_in_place(screened)
@@ -165,7 +198,7 @@ class PlainCall(Call):
         if self.entry is not None:
             rerun = functools.partial(_rerun, self.fn, self.options, self.tree)
             results = [leaf for _, leaf in self._outputs if is_on_device(leaf)]
-            is_linked = self.runner.is_pmapped
+            is_linked = self.runner.can_rerun
             self.runner.tape.link(self.entry, results, self.screens, rerun if is_linked else None)
 
     def has_donated(self) -> bool:
@@ -222,6 +255,7 @@ def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool 
                 reason = "the function reads an iterator, so a replay would see the next item"
                 return f"{reason}. Pass the batch as an argument"
             trace = capture.capture(fn, arguments)
+            trace.compiled |= isinstance(fn, Precompiled)
             if trace.captured_refs:
                 return "the function has changed a Ref that is not one of its arguments"
             if any(isinstance(const, jax.core.Tracer) for const in trace.jaxpr.consts):

@@ -1,4 +1,4 @@
-"""The global switch: replaces `jax.jit` and `jax.pmap`, so that what they make is guarded."""
+"""The global switch: replaces `jax.jit` and its kin, so that what they make is guarded."""
 
 import atexit
 import dataclasses
@@ -18,6 +18,9 @@ from nanguard._errors import UsageError
 from nanguard._inline import enclosure, pending
 from nanguard._options import Options
 from nanguard._program import capture, source_lines
+from nanguard._runners.fusing import OnlyAHelper
+from nanguard._runners.plain import Precompiled
+from nanguard._tools import transforms
 from nanguard._trouble import hide_frames
 from nanguard._watch import api, guard
 from nanguard._watch.wrapper import Watched, Wrapper
@@ -37,6 +40,7 @@ class _Setup:
 
 
 _setup: _Setup | None = None
+unguarded: set[str] = set()  # the names of libraries' jits that ran at top level, and were let be
 _replaced: list[tuple[dict[str, Any], str, Any, Any]] = []  # namespace, name, old and new value
 
 
@@ -44,8 +48,8 @@ _replaced: list[tuple[dict[str, Any], str, Any, Any]] = []  # namespace, name, o
 def enable(**options: Any) -> "_Change":
     """Guard every top-level jitted call, as `NANGUARD=1` does. It is a context manager too.
 
-    It covers functions that are jitted from now on, and those that are already globals of your own
-    modules. An explicit `watch` keeps its own options.
+    It covers functions that are jitted from now on, and those that are already globals of a
+    module. An explicit `watch` keeps its own options.
 
     Args:
         **options: As for `watch`.
@@ -81,16 +85,17 @@ class _Change:
 
     def __exit__(self, *exception: Any) -> None:
         if self._previous is None:
-            _say_if_idle()
+            _say_what_is_unguarded()
         _apply(self._previous)
 
 
 def _apply(setup: _Setup | None) -> None:
     global _setup
     _setup = setup
-    atexit.unregister(_say_if_idle)
+    transforms.guards.clear()
+    atexit.unregister(_say_what_is_unguarded)
     if setup is not None:
-        atexit.register(_say_if_idle)
+        atexit.register(_say_what_is_unguarded)
         _replace_jax()
         return
     while _replaced:
@@ -102,23 +107,23 @@ def _apply(setup: _Setup | None) -> None:
 def _replace_jax() -> None:
     if _replaced:
         return
-    for namespace in (vars(jax), *_users_namespaces()):
+    for namespace in (vars(jax), vars(jax.lax), *_other_namespaces()):
+        is_jax = namespace.get("__name__") in ("jax", "jax.lax")
         for name, old in list(namespace.items()):
             new = _STAND_INS.get(id(old))
-            if new is None and namespace is not vars(jax) and _is_users_jit(old):
-                new = _Switched(old)
+            if new is None and not is_jax and (maker := _maker_of(old)):
+                new = _Switched(old, in_library=maker == "library")
             if new is not None:
                 namespace[name] = new
                 _replaced.append((namespace, name, old, new))
 
 
-def _users_namespaces() -> Iterator[dict[str, Any]]:
+def _other_namespaces() -> Iterator[dict[str, Any]]:
+    """The user's modules and the libraries', which may have said `from jax import jit`."""
     for name, module in list(sys.modules.items()):
         namespace = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
         file = namespace.get("__file__")
-        if name == "__main__" or (
-            isinstance(file, str) and not source_lines.is_installed_file(file)
-        ):
+        if name == "__main__" or (isinstance(file, str) and not source_lines.is_jax_file(file)):
             yield namespace
 
 
@@ -126,11 +131,15 @@ def _is_module(module: Any) -> bool:
     return issubclass(type(module), type(sys))  # `isinstance` could wake a lazy module
 
 
-def _is_users_jit(value: Any) -> bool:
-    if not capture.is_compiled(value):
-        return False
+def _maker_of(value: Any) -> str | None:
+    """For a jit that exists already: "user" or "library". None for JAX's own, and for all else."""
+    may_be_jit = jits.is_jitted(value) or jits.is_pmapped(value) or _frameworks.may_wrap(value)
+    if not (may_be_jit and capture.is_compiled(value)) or _holds_watch(value):
+        return None
     file = naming.globals_of(value).get("__file__") or "<stdin>"
-    return not (source_lines.is_installed_file(file) or _holds_watch(value))
+    if source_lines.is_jax_file(file):
+        return None
+    return "library" if source_lines.is_installed_file(file) else "user"
 
 
 def _holds_watch(fn: Any) -> bool:
@@ -143,47 +152,65 @@ def _stand_in(transform: Callable[..., Any]) -> Callable[..., Any]:
         if not args and "fun" not in kwargs:
             return functools.partial(stand_in, **kwargs)
         compiled = transform(*args, **kwargs)
-        return _Switched(compiled) if _replaced and _is_wanted(compiled) else compiled
+        maker = _asked_by() if _replaced and not _holds_watch(compiled) else None
+        return _Switched(compiled, in_library=maker == "library") if maker else compiled
 
     return stand_in
 
 
-def _is_wanted(compiled: Any) -> bool:
-    """A library's own jitted helpers may return NaN or Inf by design, so go by who asked."""
-    if _holds_watch(compiled):
-        return False
+def _asked_by() -> str | None:
+    """Who is calling `jax.jit`: "user", "library", or None for JAX itself."""
     frame = sys._getframe(2)
     while frame.f_back and _frameworks.jits_for_its_caller(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
     if not source_lines.is_installed_file(file):
-        return True
+        return "user"
     if source_lines.is_jax_file(file):
-        return False
+        return None
     main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
     is_program = module.partition(".")[0] in (main.partition(".")[0], "__main__")
-    return is_program or naming.matches_name(naming.name_of(compiled), _settings.ONLY.read())
+    return "user" if is_program else "library"
+
+
+def _is_on() -> bool:
+    is_inside_a_guard = enclosure.innermost() or pending.diagnosing.get()
+    return _setup is not None and jits.is_top_level() and not is_inside_a_guard
+
+
+def _options_for(name: str) -> Options | None:
+    if _setup is None or not (_is_on() and _setup.covers(name)):
+        return None
+    return dataclasses.replace(_setup.options, name=name)
 
 
 _STAND_INS = {id(real): _stand_in(real) for real in (jits.plain_jit, jits.plain_pmap)}
+_STAND_INS |= transforms.stand_ins(_options_for)
 
 
 class _Switched(Wrapper):
-    """A jitted function that is guarded while the switch is on, and called at top level."""
+    """A jitted function that is guarded while the switch is on, and called at top level.
 
-    __slots__ = ("_setup",)
+    A library's own helpers may return NaN or Inf by design, so its first call decides for those.
+    """
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    __slots__ = ("_in_library", "_setup")
+
+    def __init__(self, fn: Callable[..., Any], *, in_library: bool) -> None:
         super().__init__(fn, None)
+        self._in_library = in_library
         self._setup: _Setup | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             if _setup is not None and _setup is not self._setup:
                 self._follow(_setup)
-            is_on = _setup is not None and not (enclosure.innermost() or pending.diagnosing.get())
-            if is_on and self._guard is not None and jits.is_top_level():
-                return self._guard(args, kwargs)
+            if self._guard is not None and _is_on():
+                try:
+                    return self._guard(args, kwargs)
+                except OnlyAHelper:
+                    unguarded.add(self._guard.options.name)
+                    self._guard = None
             return self.__nanguard_bare__(*args, **kwargs)
         except BaseException as error:
             hide_frames(error)
@@ -193,8 +220,13 @@ class _Switched(Wrapper):
         fn, calls = self.__nanguard_bare__, self._guard.calls if self._guard else 0
         self._setup, self._guard = setup, None
         if setup.covers(naming.name_of(fn)):
-            self._guard = guard.Guard(fn, setup.options.named_after(fn))
+            in_library = self._in_library and not setup.only  # else the user has named it
+            options = dataclasses.replace(setup.options.named_after(fn), in_library=in_library)
+            self._guard = guard.Guard(fn, options)
             self._guard.calls = calls
+
+    def _guarding(self, compiled: Precompiled) -> Callable[..., Any]:
+        return _Switched(compiled, in_library=self._in_library)
 
     def __repr__(self) -> str:
         return repr(self.__nanguard_bare__)
@@ -206,13 +238,19 @@ class _Switched(Wrapper):
         return operator.getitem, ([self.__nanguard_bare__], 0)  # loads without nanguard
 
 
-def _say_if_idle() -> None:
-    is_worker = multiprocessing.parent_process() is not None  # such as a data loader's
-    if _setup is not None and not (guard.started or is_worker):
-        _setup.options.emit(
-            "nanguard.warning",
-            "nanguard was on, but nothing was guarded: no top-level call of a function that your "
-            "own code jitted was seen. To guard one from an installed package, name it in "
-            "NANGUARD_ONLY.",
-            kind="nothing_guarded",
+def what_ran_unguarded() -> str:
+    idle = "" if guard.started else "nanguard was on, but nothing was guarded. "
+    if left := sorted(unguarded - guard.started):
+        return (
+            f"{idle}These jitted functions of libraries ran unguarded, as they run none of your "
+            f"code and take no gradient: {', '.join(left)}. To guard them too, set "
+            f'NANGUARD_ONLY="{",".join(sorted(guard.started) + left)}".'
         )
+    return idle and f"{idle}No jitted function was both selected and called at top level."
+
+
+def _say_what_is_unguarded() -> None:
+    is_worker = multiprocessing.parent_process() is not None  # such as a data loader's
+    if _setup is not None and not is_worker and (message := what_ran_unguarded()):
+        kind = "unguarded" if guard.started else "nothing_guarded"
+        _setup.options.emit("nanguard.warning", message, kind=kind)

@@ -1,6 +1,7 @@
 """The loop around each call: run, read the screen (now or late), and pass a failure on."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import math
@@ -12,22 +13,25 @@ from typing import Any
 import jax
 
 from nanguard import _frameworks, _settings
+from nanguard._arrays import naming
+from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._errors import NumericalInstabilityException
+from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._failure import Failure
+from nanguard._frameworks import equinox
 from nanguard._inline import pending
 from nanguard._options import Options
 from nanguard._runners import fusing, traced
 from nanguard._runners.call import Call, LeafTypes, Runner
 from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
-from nanguard._runners.plain import PlainRunner
+from nanguard._runners.plain import PlainRunner, replay_of
 from nanguard._trouble import Contained
 from nanguard._watch import backlog, guilty_line, history, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
 from nanguard._watch.policy import Policy, arguments_of
-from nanguard._watch.unattended import Feedback, with_inf_on_purpose
+from nanguard._watch.unattended import Feedback, Rejections, with_inf_on_purpose
 from nanguard._watch.waiting import Waiting, advice
 
 _HEALTH_INTERVAL = 10.0  # seconds
@@ -55,6 +59,9 @@ class Guard:
         self._said: set[str] = set()
         self._health_due = 0.0
         self._feedback = Feedback() if options.from_switch else None
+        self._rejections: Rejections | None = None
+        self._were_finite: set[str] = set()
+        self._last_finite: LeafTypes = ()
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -77,13 +84,44 @@ class Guard:
                 guilty_line.point_at(error, self.fn)
                 raise error from None
             raise
-        except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if (own := pending.unwrapped(error)) is error:
-                raise
-            raise own from None
+        except (RuntimeError, ValueError) as error:
+            if (own := pending.unwrapped(error)) is not error:
+                raise own from None
+            self._explain(error, (args, kwargs))
+            raise
         finally:
             if interrupts.postponed:
                 interrupts.send_soon()
+
+    def for_function(self, fn: Callable[..., Any]) -> "Guard":
+        """A guard that goes on from this one, for a function that is made anew for each call."""
+        guard = copy.copy(self)
+        guard.fn, guard._runners = fn, {}
+        return guard
+
+    def _explain(self, error: Exception, arguments: Inputs) -> None:
+        """If `equinox.error_if` stopped the step, and a NaN or Inf led to that, say where."""
+        if not equinox.is_runtime_error(error):
+            return
+        report = None
+        started.add(self.options.name)
+        with Contained("could not look for a NaN behind an error"):
+            if any(map(is_deleted, naming.flatten(arguments)[0])):
+                error.add_note(
+                    "nanguard cannot look for a NaN behind this: the inputs are donated."
+                )
+                return
+            step = self.options.ask_step(arguments) if self.options.step else self.calls
+            failure = Failure(
+                function=self.options.name,
+                step=self.options.as_step(step),
+                arrays=(),
+                recover=functools.cache(lambda: replay_of(self.fn, arguments)),
+                was_raised=True,
+            )
+            report = self.policy.annotate(error, failure, self.options)
+        if pending.diagnosing.get() and report:
+            raise NumericalInstabilityException(report, arguments) from error
 
     def clear_cache(self) -> None:
         if isinstance(runner := self._runners.pop(False, None), FusedRunner):
@@ -135,8 +173,11 @@ class Guard:
             self.calls += 1
             if self._feedback:
                 self._feedback.note(call)
+                self._rejections = self._rejections or Rejections(call)
             call.prepare()
-            if "started" not in self._said:
+            # What a library's `scan` runs is looked into only if it fails.
+            is_sure = not self.options.in_library or isinstance(call, FusedCall)
+            if "started" not in self._said and is_sure:
                 self.start(call.checked)
             if call.lag or self._backlog:
                 catch_up(self._queue(call), call.lag, self._settle)
@@ -193,7 +234,7 @@ class Guard:
             with undisturbed():
                 failure = call.failure()
                 if failure and self.options.from_switch:
-                    failure = self._without_inf_on_purpose(failure, call)
+                    failure = self._without_what_is_meant(failure, call)
                 if failure and call.lag and self.options.stops:
                     pending.drain_earlier(call.thread, call.order)  # the cause may be in those
                     if backlog.follows_from_a_stop(call, failure):
@@ -202,6 +243,9 @@ class Guard:
                 if failure:
                     self._fail(call, failure)
                     return
+        elif self._feedback and call.checked is not self._last_finite:
+            self._last_finite = call.checked
+            self._were_finite.update(path for path, _ in call.checked)
         call.is_settled = True
         self.note_healthy(call.thread)
         if start > self._health_due:
@@ -237,14 +281,26 @@ class Guard:
         arguments = arguments_of(failure)
         return arguments and self.options.as_step(self.options.ask_step(arguments))
 
-    def _without_inf_on_purpose(self, failure: Failure, call: Call) -> Failure | None:
+    def _without_what_is_meant(self, failure: Failure, call: Call) -> Failure | None:
+        if self.options.in_library:
+            with Contained():
+                if not failure.recover().trace().is_users_concern:
+                    return None
         if not any(array.nan for array in failure.arrays):
             failure = failure.recounted()
-        learnt = with_inf_on_purpose(self.options, failure, self._step(call, failure))
+        step = self._step(call, failure)
+        learnt = (
+            self._rejections.ignored(self.options, failure, step)
+            if self._rejections
+            else self.options
+        )
+        if learnt is self.options:
+            learnt = with_inf_on_purpose(self.options, failure, step, self._were_finite)
         if learnt is not self.options:
             self.options = learnt
             self._runners.clear()
-        arrays = tuple(filter(self.options.selection.is_violated_by, failure.arrays))
+        checked = (x for x in failure.arrays if not naming.matches(x.path, self.options.ignore))
+        arrays = tuple(filter(self.options.selection.is_violated_by, checked))
         if failure.arrays and not arrays and failure.boundary is None:
             if call.skips_itself and call.lag:  # too late to take that back
                 return failure

@@ -13,6 +13,7 @@ from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._events import delivery
 from nanguard._events.logs import is_terminal
 from nanguard._failure import Failure
+from nanguard._frameworks import equinox
 from nanguard._options import Options
 from nanguard._render import text
 from nanguard._trouble import Contained
@@ -73,6 +74,20 @@ class Policy:
             except BaseException:
                 delivery.flush()
                 raise
+
+    def annotate(self, error: Exception, failure: Failure, options: Options) -> Report | None:
+        """Add a report to the step's own exception, if a computed NaN or Inf led to it."""
+        report, operands, was_interrupted = investigate.diagnose(failure, options)
+        if was_interrupted:
+            raise KeyboardInterrupt
+        if report.origin is None:
+            return None
+        self.last_report = report
+        bundle = writer.save(failure, options, report, operands)
+        options.emit("nanguard.failure", text.one_line(report), **report.to_dict(), bundle=bundle)
+        equinox.add_note(error, f"\nnanguard: {report}")
+        delivery.flush()
+        return report
 
     def raise_interrupt(self) -> None:
         """Ctrl-C gave a report and an exception. It must stop a loop that catches those too."""

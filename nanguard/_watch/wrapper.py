@@ -9,8 +9,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from nanguard._compat import jits
 from nanguard._inline import pending
 from nanguard._options import Options
+from nanguard._runners.plain import Precompiled
 from nanguard._trouble import hide_frames
 from nanguard._watch import one_call
+from nanguard._watch.ahead_of_time import Stage
 from nanguard._watch.guard import Guard
 from nanguard.report import Report
 
@@ -19,7 +21,7 @@ _R = TypeVar("_R")
 
 
 class Wrapper:
-    """Stands in for a function. Other attributes, such as `lower`, are the bare function's."""
+    """Stands in for a function. Its other attributes are the bare function's."""
 
     # In slots, because `jax.jit` and `functools.wraps` copy a function's `__dict__` into what they
     # make. `lower` and `trace` stay empty: `jax.export` looks for them on the class.
@@ -37,7 +39,17 @@ class Wrapper:
         if name.startswith("__"):
             raise AttributeError(name)
         found = getattr(self.__nanguard_bare__, name)
+        if name in ("lower", "trace"):
+            return functools.partial(self._stage, found)
         return self._clear_caches if name == "clear_cache" else found
+
+    def _stage(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return Stage(
+            method(*args, **kwargs), self.__nanguard_bare__, (args, kwargs), self._guarding
+        )
+
+    def _guarding(self, compiled: Precompiled) -> Callable[..., Any]:
+        raise NotImplementedError
 
     def _clear_caches(self) -> None:
         self.__nanguard_bare__.clear_cache()
@@ -68,6 +80,9 @@ class Watched(Wrapper, Generic[_P, _R]):
             hide_frames(error)
             raise
 
+    def _guarding(self, compiled: Precompiled) -> Callable[..., Any]:
+        return Watched(compiled, self._guard.options)
+
     def __repr__(self) -> str:
         return f"nanguard.watch({self.__nanguard_bare__!r})"
 
@@ -94,4 +109,6 @@ class Watched(Wrapper, Generic[_P, _R]):
 
 def bare(fn: Any) -> Any:
     """Watching again replaces a guard, explicit or from the switch, and does not add one."""
+    if type(fn) is Stage:
+        return fn.precompiled()
     return fn.__nanguard_bare__ if isinstance(fn, Wrapper) else fn

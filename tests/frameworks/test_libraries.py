@@ -1,0 +1,99 @@
+import os
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
+
+import nanguard
+from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, logarithm, named
+
+
+def renamed(fn, suffix):
+    """`filter_jit` keeps one jit for each name, which an earlier test may have made."""
+
+    def step(x):
+        return fn(x)
+
+    step.__name__ = step.__qualname__ = f"{fn.__name__}_{suffix}"
+    return step
+
+
+def checked(x):
+    y = logarithm(x)
+    return eqx.error_if(y, ~jnp.isfinite(y).all() | (x[0] > 5), "the solver gave up")
+
+
+@pytest.mark.parametrize("jit", [lambda fn: jax.jit(fn), eqx.filter_jit], ids=["jax", "equinox"])
+@pytest.mark.parametrize("by_switch", [False, True])
+def test_an_error_that_a_nan_led_to_goes_through_with_the_report(jit, by_switch, events):
+    if by_switch:
+        nanguard.enable()
+    step = jit(renamed(checked, by_switch))
+    step = step if by_switch else nanguard.watch(step)
+    for x, is_explained in ((BAD, True), (GOOD * 9, False)):
+        with pytest.raises(Exception, match="the solver gave up") as caught:
+            jax.block_until_ready(step(x))
+        text = str(caught.value) + "".join(getattr(caught.value, "__notes__", []))
+        assert not isinstance(caught.value, nanguard.NanguardError)
+        assert text.count("Origin   log") == is_explained
+    assert len(named(events, "failure")) == 1
+
+
+def test_diagnose_returns_the_report_of_such_an_error():
+    assert_blames_culprit(nanguard.diagnose(jax.jit(checked), BAD))
+
+
+@pytest.mark.parametrize("jit", [nnx.jit, eqx.filter_jit])
+@pytest.mark.parametrize("by_switch", [False, True])
+def test_a_frameworks_jit_stays_guarded_when_compiled_ahead_of_time(jit, by_switch):
+    if by_switch:
+        nanguard.enable()
+    step = jit(renamed(logarithm, by_switch))
+    step = step if by_switch else nanguard.watch(step)
+    compiled = step.lower(jnp.asarray(GOOD)).compile()
+    np.testing.assert_array_equal(compiled(jnp.asarray(GOOD)), logarithm(GOOD))
+    assert_blames_culprit(failure(compiled, jnp.asarray(BAD)).report)
+
+
+def test_a_step_that_the_loss_scale_skips_is_no_failure_under_the_switch(events):
+    def step(w, scale):
+        def loss(w):
+            return jnp.sum(jnp.sqrt(w).astype(jnp.float16) ** 4).astype(jnp.float32)
+
+        scale, ok, value, grads = scale.value_and_grad(loss)(w)
+        metrics = {"loss": value, "grad_norm": optax.tree.norm(grads)}
+        return jnp.where(ok, w - 0.1 * grads, w), scale, metrics
+
+    nanguard.enable()
+    step = jax.jit(step)
+    w, scale, metrics = step(jnp.ones(2), DynamicScale())
+    assert not np.isfinite(metrics["grad_norm"])
+    assert [event["leaves"] for event in named(events, "warning")] == [["return[2]['grad_norm']"]]
+    assert failure(step, -w, scale).report.origin.primitive == "sqrt"
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_keras_names_its_weights_and_keeps_the_last_good_ones(lag, tmp_path):
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    def fitted(targets):
+        keras.utils.set_random_seed(0)
+        models.append(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="head")]))
+        models[-1].compile("adam", "mse")
+        models[-1].fit(np.ones((len(targets), 2)), np.float32(targets), 1, shuffle=False, verbose=0)
+
+    models = []
+    fitted([1, 2, 3])
+    nanguard.enable(lag=lag)
+    report = failure(fitted, [1, 2, 3, np.nan, 5, 6]).report
+    assert any(array.path.endswith("head/kernel']") for array in report.arrays)
+    models[1].save(tmp_path / "last.keras")
+    saved = keras.saving.load_model(tmp_path / "last.keras")
+    np.testing.assert_array_equal(saved.get_weights()[0], models[0].get_weights()[0])
+    assert saved.optimizer.iterations == 3
