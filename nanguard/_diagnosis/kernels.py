@@ -19,6 +19,7 @@ from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Op, Var
 
 _SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
+_SATURATING = ("tanh", "erf", "logistic")  # compiled hastily, these may miss 1 by a last bit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _function(op: Op) -> _Function:
 @functools.lru_cache(maxsize=512)
 def _kernels(function: _Function) -> _Kernels:
     op = function.op
-    hasty = function.is_small and jax.default_backend() == "cpu"
+    hasty = function.is_small and op.name not in _SATURATING and jax.default_backend() == "cpu"
     jit = functools.partial(
         jits.plain_jit, compiler_options={"xla_backend_optimization_level": 0} if hasty else None
     )

@@ -35,6 +35,7 @@ _CALLEES = {
     "remat2": "jaxpr",
     "composite": "jaxpr",
     "xla_metadata_call": "jaxpr",
+    "call": "call_jaxpr",
     "closed_call": "call_jaxpr",
     "core_call": "call_jaxpr",
     "eval_jaxpr": "call_jaxpr",
@@ -242,7 +243,7 @@ def _is_on_host(var: Any) -> bool:
 
 def _as_plain_jax(kernel: JaxprEqn) -> tuple[Any, tuple[Any, ...]] | None:
     """None if it uses what only its hardware has, such as a TPU's random bits. It stays opaque."""
-    with Contained(expected=Exception):
+    with Contained("cannot look inside a Pallas kernel", expected=Exception):
         jaxpr, grid = jaxprs.pallas_as_loop(kernel)
         jits.plain_jit(jaxpr_as_fun(jaxpr)).lower(*jaxpr.in_avals)
         return jaxpr, grid

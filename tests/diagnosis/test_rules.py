@@ -167,6 +167,9 @@ LEFT_TO_TRIALS = """
     reduced_vary_cast relayout rng_uniform scaled_dot scaled_matmul scaled_matmul_wrapper
     select_and_scatter symmetric_product tie tridiagonal_solve unreduced_pmax unreduced_pmin
     unreduced_psum unreduced_reduce_scatter vary_unreduced_cast
+    dot_general_ext dynamic_update_slice_async_done dynamic_update_slice_async_start pbroadcast_done
+    pbroadcast_start psum_start unreduced_psum_start unreduced_reduce_scatter_start
+    vary_unreduced_cast_p
 """
 
 
@@ -179,4 +182,5 @@ def test_every_primitive_of_jax_is_handled_or_knowingly_left_to_trials():
     ]
     found = {x.name for m in modules for x in vars(m).values() if isinstance(x, Primitive)}
     assert len(found) > 150
-    assert not found - {*rules._RULES, *OPENED, *NO_FLOATS.split(), *LEFT_TO_TRIALS.split()}
+    known = {*rules._RULES, *OPENED, *NO_FLOATS.split(), *LEFT_TO_TRIALS.split()}
+    assert sorted(found - known) == []
