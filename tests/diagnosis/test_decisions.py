@@ -11,6 +11,8 @@ import nanguard
 from tests.diagnosis import oracle
 from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, named
 
+pytestmark = pytest.mark.slow
+
 TABLE = np.float32([1, 2, -np.inf, 4])
 
 STEERED = {

@@ -15,6 +15,8 @@ from tests import training
 from tests.diagnosis import oracle
 from tests.helpers import BAD, GOOD, failure
 
+pytestmark = pytest.mark.slow
+
 MASK = np.array([False, True, True])
 
 
@@ -301,7 +303,6 @@ CASES = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("cause", "words", "x", "broken", "mended", "true"), CASES)
 def test_the_advice_gives_the_true_result(cause, words, x, broken, mended, true):
     def step(x):
@@ -342,7 +343,6 @@ def test_the_jitter_that_is_advised_is_enough_and_no_more_than_rounding():
     ],
     ids=["power", "root in a loop", "negative power", "log"],
 )
-@pytest.mark.slow
 def test_a_derivative_is_called_singular_only_where_the_value_is_finite(derivative, fn, cause):
     report = nanguard.diagnose(jax.jit(derivative(fn)), 0.0)
     assert report.cause == cause, str(report)

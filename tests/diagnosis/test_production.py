@@ -13,6 +13,8 @@ import nanguard
 from nanguard._bundle import exported
 from tests.helpers import BAD, assert_blames_culprit, mesh
 
+pytestmark = pytest.mark.slow
+
 
 def region(x):
     return jnp.log(x)  # culprit
