@@ -9,6 +9,8 @@ from jax import lax
 import nanguard
 from tests.helpers import assert_blames_culprit
 
+pytestmark = pytest.mark.slow
+
 X = np.float32(np.arange(64).reshape(8, 8) + 1)
 KERNEL = np.ones((1, 1, 2, 2), np.float32)
 

@@ -17,6 +17,8 @@ from tests.helpers import (
     mesh,
     named,
 )
+
+pytestmark = pytest.mark.slow
 from tests.test_checks import real_exception
 
 

@@ -21,6 +21,8 @@ from tests.helpers import (
     named,
 )
 
+pytestmark = pytest.mark.slow
+
 lags = pytest.mark.parametrize("lag", [0, 1, 3])
 donation = pytest.mark.parametrize("donate", [(), 0])
 
