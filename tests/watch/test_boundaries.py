@@ -17,9 +17,9 @@ from tests.helpers import (
     mesh,
     named,
 )
+from tests.test_checks import real_exception
 
 pytestmark = pytest.mark.slow
-from tests.test_checks import real_exception
 
 
 def laundered(x):
