@@ -17,7 +17,7 @@ Structure = tuple[tuple[str, tuple[int, ...], str], ...]  # each leaf's subpath,
 
 _STEP = re.compile(r"""\.\w+|\[(?:'[^']*'|"[^"]*"|[^\]])*\]""")
 _RANDOM = re.compile(r"rng|key", re.IGNORECASE)
-_LOSS_SCALE = re.compile(r"(dynamic|loss)_?scale", re.IGNORECASE)
+LOSS_SCALE = re.compile(r"(dynamic|loss)_?scale", re.IGNORECASE)
 
 
 def match(
@@ -176,5 +176,5 @@ def _moves_on(output: str, argument: str, leaves: Mapping[str, Any]) -> bool:
     if leaf.dtype == np.uint32 and (leaf.shape[-1:] == (2,) or _RANDOM.search(argument)):
         return True
     parent = prefixes(output)[-2:][0]
-    is_scale = _LOSS_SCALE.search(argument) or f"{parent}.fin_steps" in leaves
+    is_scale = LOSS_SCALE.search(argument) or f"{parent}.fin_steps" in leaves
     return bool(is_scale) and not leaf.shape

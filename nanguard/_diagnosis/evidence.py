@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import derivatives, origin, rules, steering, trail, wraps
+from nanguard._diagnosis import derivatives, origin, steering, trail, wraps
 from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
@@ -161,13 +161,11 @@ class Evidence:
         """For a gather: the index that is out of range, and the axis that it is for."""
         if self.op.name != "gather" or self.step is None:
             return None
-        table, indices = self.step.operands
-        index = self.step.element.index
-        row = tuple(index[axis] for axis in rules.index_axes(self.op, len(index)))
-        for column, axis in enumerate(self.op.params["dimension_numbers"].start_index_map):
-            highest = table.shape[axis] - self.op.params["slice_sizes"][axis]
-            if not 0 <= int(indices[(*row, column)]) <= highest:
-                return self.step.operand(1, (*row, column)), axis
+        axes = self.op.params["dimension_numbers"].start_index_map
+        for index, axis in zip(self.step.gather_indices(), axes, strict=True):
+            highest = self.step.operands[0].shape[axis] - self.op.params["slice_sizes"][axis]
+            if not 0 <= index.value <= highest:
+                return index, axis
         return None
 
     @functools.cached_property

@@ -77,20 +77,23 @@ def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any],
 def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
     """If no arithmetic made the array's Inf: its path, and that of the argument it came from."""
     failure = dataclasses.replace(failure, arrays=(array,))
-    investigation = _Investigation(failure, options, Question(blames_libraries=False))
-    finding = explain(lambda: investigation.of_outputs(failure.recover()))
-    if finding.was_interrupted:
-        raise KeyboardInterrupt
+    finding = _look_into(failure, options, Question(blames_libraries=False))
     source = [finding.origin.input] if finding.origin and finding.origin.input else []
     return [array.path, *source] if finding.is_given else []
 
 
 def is_overflow_in_gradient(failure: Failure, options: Options) -> bool:
-    investigation = _Investigation(failure, options, Question())
+    finding = _look_into(failure, options, Question())
+    return finding.cause == "overflow" and finding.origin.phase == "backward"  # type: ignore[union-attr]
+
+
+def _look_into(failure: Failure, options: Options, question: Question) -> Finding:
+    """A diagnosis that makes no report, so Ctrl-C simply stops the run."""
+    investigation = _Investigation(failure, options, question)
     finding = explain(lambda: investigation.of_outputs(failure.recover()))
     if finding.was_interrupted:
         raise KeyboardInterrupt
-    return finding.cause == "overflow" and finding.origin.phase == "backward"  # type: ignore[union-attr]
+    return finding
 
 
 class _Investigation:

@@ -5,12 +5,11 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import kernels, rules, tags
+from nanguard._diagnosis import kernels, origin, rules, tags
 from nanguard._diagnosis.passes import Birth, Path
 from nanguard._diagnosis.recall import Recall
 from nanguard._errors import CannotReplay
@@ -22,7 +21,6 @@ _MOST_STEPS = 48
 _MOST_ELEMENTS = 1 << 26  # in one operation's operands, which are copied to the host
 _ZERO_IF_ONE_IS = ("reduce_prod", "cumprod", "scatter-mul")
 _ANSWERS = ("lt", "le", "gt", "ge", "eq", "ne", "is_finite", "not", "argmax", "argmin")
-_CONTRACTIONS = ("dot_general", "conv_general_dilated")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +53,12 @@ class Step:
         ]
         return [self.operand(position, index) for position, index in enumerate(places)]
 
+    def gather_indices(self) -> list[Element]:
+        """For a gather: the indices that picked the element, one for each indexed axis."""
+        index = self.element.index
+        row = tuple(index[axis] for axis in rules.index_axes(self.op, len(index)))
+        return [self.operand(1, (*row, column)) for column in range(self.operands[1].shape[-1])]
+
     def as_birth(self) -> Birth:
         position = self.op.outputs.index(self.element.atom)  # type: ignore[arg-type]
         flat_index = int(np.ravel_multi_index(self.element.index, self.results[position].shape))
@@ -62,7 +66,7 @@ class Step:
         return Birth(path, False, self.operands, self.results, position, flat_index, {})
 
     def operand(self, position: int, index: tuple[int, ...]) -> Element:
-        value = number(self.operands[position][index])
+        value = origin.element(self.operands[position], index)
         return Element(self.element.context, self.op.inputs[position], index, value)
 
 
@@ -133,12 +137,14 @@ class Lineage:
                 element = feeder
         return None
 
-    def feeder(self, step: Step, kind: str, last: bool = False) -> Element | None:
+    def feeder(self, step: Step, kind: str) -> Element | None:
         """The largest element of a `kind` (see `_is_of_kind`) that feeds the step's own."""
-        return self._feeder(step, kind, rules.data_positions(step.op), last)
+        return self._feeder(step, kind, rules.data_positions(step.op), last=False)
 
     def read(self, context: Path, atom: Atom, index: tuple[int, ...] = ()) -> Element:
-        return Element(context, atom, index, number(self._arrays(context, [atom])[0][index]))
+        return Element(
+            context, atom, index, origin.element(self._arrays(context, [atom])[0], index)
+        )
 
     def _like_result(self, step: Step, last: bool) -> Element | None:
         kind, positions = kind_of(step.element.value), rules.data_positions(step.op)
@@ -149,7 +155,7 @@ class Lineage:
         if kind == "zero" and is_blend and step.op.name not in _ZERO_IF_ONE_IS:
             # One 0 among the terms of a sum says nothing.
             mixed = [i for i in positions if self._feeder(step, "not zero", [i], last)]
-            is_product = step.op.name in _CONTRACTIONS
+            is_product = step.op.name in rules.CONTRACTIONS
             positions = [i for i in positions if i not in mixed] if is_product or not mixed else []
         return self._feeder(step, kind, positions, last)
 
@@ -181,7 +187,7 @@ class Lineage:
             raise CannotReplay(f"{op.name} has operands that cannot be copied to the host")
         arrays = self._arrays(element.context, atoms)
         operands, results = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
-        value = number(results[op.outputs.index(element.atom)][element.index])  # type: ignore[arg-type]
+        value = origin.element(results[op.outputs.index(element.atom)], element.index)  # type: ignore[arg-type]
         return Step(dataclasses.replace(element, value=value), op, operands, results)
 
     def _arrays(self, context: Path, atoms: list[Atom]) -> list[np.ndarray]:
@@ -291,8 +297,3 @@ def _is_of_kind(x: Any, kind: str) -> Any:
         "negative": is_negative,
         "positive": np.isfinite(x) & ~is_negative & (x != 0),
     }[kind]
-
-
-def number(scalar: Any) -> Any:
-    """A numpy scalar as a Python number."""
-    return float(scalar) if jnp.issubdtype(scalar.dtype, jnp.floating) else scalar.item()

@@ -24,6 +24,8 @@ from nanguard._program.ir import Op
 
 Rule = Callable[[Op, list[Tagged], list[Any]], Sequence[Any]]
 
+CONTRACTIONS = ("dot_general", "conv_general_dilated")
+
 _RULES: dict[str, Rule] = {}
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 

@@ -29,11 +29,7 @@ def _choices(step: Step) -> list[Element]:
         return step.inputs[:1]
     if step.op.name == "dynamic_slice":
         return [step.operand(position, ()) for position in range(1, len(step.operands))]
-    if step.op.name != "gather":
-        return []
-    index = step.element.index
-    row = tuple(index[axis] for axis in rules.index_axes(step.op, len(index)))
-    return [step.operand(1, (*row, column)) for column in range(step.operands[1].shape[-1])]
+    return step.gather_indices() if step.op.name == "gather" else []
 
 
 def _nan_read_for(lineage: Lineage, choice: Element) -> Element | None:

@@ -1,7 +1,6 @@
 """Under the switch nobody can pass `allow_inf`, `ignore` or `state`, so the guard learns them."""
 
 import dataclasses
-import re
 import sys
 import weakref
 from collections.abc import Collection
@@ -9,7 +8,7 @@ from typing import Any
 
 import jax
 
-from nanguard._arrays import naming
+from nanguard._arrays import naming, state
 from nanguard._arrays.predicates import is_on_device
 from nanguard._diagnosis import investigate
 from nanguard._failure import Failure
@@ -20,7 +19,6 @@ from nanguard._trouble import Contained
 
 _CALLS_TO_DECIDE = 2
 _MOST_CALLS = 16
-_LOSS_SCALE = re.compile(r"(dynamic|loss)_?scale", re.IGNORECASE)
 
 
 def with_inf_on_purpose(
@@ -53,7 +51,7 @@ class Rejections:
 
     def __init__(self, call: Call) -> None:
         self._infos: list[str] = []
-        self._has_loss_scale = any(_LOSS_SCALE.search(path) for path, _ in call.checked)
+        self._has_loss_scale = any(state.LOSS_SCALE.search(path) for path, _ in call.checked)
         with Contained(expected=Exception):  # a plain function may return anything
             for keys, node in jax.tree.leaves_with_path(call.result, self._is_info):
                 if self._is_info(node):
@@ -61,7 +59,7 @@ class Rejections:
 
     def _is_info(self, node: object) -> bool:
         cls = type(node)
-        self._has_loss_scale |= bool(_LOSS_SCALE.search(cls.__name__))
+        self._has_loss_scale |= bool(state.LOSS_SCALE.search(cls.__name__))
         file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
         return cls.__name__.endswith("Info") and source_lines.is_installed_file(file)
 

@@ -21,7 +21,6 @@ from nanguard._program.ir import Const, Loop, Op, Program, Var
 # An operation in a loop meets its own earlier births, so there every label is aged at once.
 _NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)
 
-_CONTRACTIONS = ("dot_general", "conv_general_dilated")
 _MASK_BELOW = -1e9
 _NEAR_MASK = 0.01
 _CHUNK = 1 << 18
@@ -171,7 +170,7 @@ def _read(
 ) -> Reading:
     operands = [x.value for x in inputs] if rules.is_elementwise(op) else []
     exact = None
-    if op.name in _CONTRACTIONS and results[0].value.dtype.itemsize < 4:
+    if op.name in rules.CONTRACTIONS and results[0].value.dtype.itemsize < 4:
         wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
         exact = jaxprs.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
     floats = [x for x in results if is_inexact(x.value)]
