@@ -118,7 +118,7 @@ def many_leaves(count: int = 2000) -> Workload:
         lambda: list(_normal(count // 3, 64) / 8),
         loss,
         lambda: _normal(32, 64),
-        left_out=("checkify", 'at="ops"', "history=32"),
+        left_out=("checkify", 'at="ops"'),
     )
 
 

@@ -122,6 +122,15 @@ def screen(leaves: Sequence[Any], checks: Sequence[Check], barrier: bool = True)
     return jnp.stack([functools.reduce(lax.bitwise_or, flags), checksum])
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def fails(x: jax.Array, allow_inf: bool) -> jax.Array:
+    """The screen's verdict on one value, for less to compile."""
+    x = lax.stop_gradient(x)
+    if x.dtype.itemsize < 4:
+        x = lax.optimization_barrier(x).astype(jnp.float32)
+    return (jnp.isnan(x) if allow_inf else ~jnp.isfinite(x)).any()
+
+
 def is_tripped(screen: jax.Array) -> jax.Array:
     """For use inside a program."""
     return screen[0] != 0

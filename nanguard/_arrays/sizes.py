@@ -5,14 +5,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-_LARGE = 1 << 17
+_SMALL, _LARGE = 1 << 14, 1 << 17
 
 
 def measure(leaves: Sequence[Any]) -> jax.Array:
     """One row per leaf: its largest magnitude, and its root mean square."""
-    return jnp.stack([_measure(leaf) for leaf in leaves]) if leaves else jnp.zeros((0, 2))
+    groups: dict[object, list[int]] = {}
+    for i, leaf in enumerate(leaves):  # small ones of one type share their kernels
+        groups.setdefault(jax.typeof(leaf) if jnp.size(leaf) <= _SMALL else i, []).append(i)
+    if not groups:
+        return jnp.zeros((0, 2))
+    leaves = lax.optimization_barrier(list(leaves))  # as for the screen
+    rows = [
+        jax.vmap(_measure)(jnp.stack([leaves[i] for i in group]))
+        if group[1:]
+        else _measure(leaves[group[0]])[None]
+        for group in groups.values()
+    ]
+    return jnp.concatenate(rows)[np.argsort(np.concatenate(list(groups.values())))]
 
 
 def measure_in_place(leaves: Sequence[Any]) -> list[Any]:
@@ -20,8 +33,7 @@ def measure_in_place(leaves: Sequence[Any]) -> list[Any]:
 
 
 @jax.jit
-def _measure(leaf: Any) -> jax.Array:
-    x = lax.optimization_barrier(leaf)  # as for the screen
+def _measure(x: Any) -> jax.Array:
     x = jnp.abs(x) if x.dtype.kind == "c" else x.astype(jnp.float32) if x.itemsize < 4 else x
     peak = jnp.abs(x).max(initial=0)
 

@@ -61,6 +61,7 @@ class _Prober(Interpreter):
             bool(selection.allow_inf) or any(map(_holds_inf, consts))
         )
         atoms = capture.atoms if capture else []
+        self.verdicts: dict[int, Any] = {}  # by position, since the last control flow
         self.state = NONE_FAILED, [_blank(atom.aval) for atom in atoms]
 
     def is_legal_source(self, path: str, var: Var) -> bool:
@@ -89,23 +90,37 @@ class _Prober(Interpreter):
         if var not in self.positions:
             return x
         if x.tag is None:
-            check: screening.Check = "not NaN" if self.selection.allow_inf is True else "finite"
-            failed = screening.is_tripped(screening.screen([x.value], [check]))
+            failed = screening.fails(x.value, self.selection.allow_inf is True)
         else:
             severity = 2 * jnp.isnan(x.value).astype(jnp.int32) + jnp.isinf(x.value)
             worst, written = severity.max(initial=0), jnp.any(x.tag)
             failed = (worst > 1) | ((worst == 1) & ~written)
-            x = Tagged(x.value, written & (worst == 1))
+            # Any other Inf has failed here, and what comes after a failure does not matter.
+            x = Tagged(x.value, worst == 1)
         self.record(self.positions[var], failed, [x.value])
         return x
 
     def record(self, position: int, failed: Any, values: Sequence[Any]) -> None:
-        first, captured = self.state
-        is_first = failed & (first == NONE_FAILED)
+        self.verdicts[position] = failed
         if position == self.capture:
+            was_clean = self.state[0] == NONE_FAILED
+            self.fold_verdicts()
+            first, captured = self.state
             pairs = zip(values, captured, strict=False)
-            captured = [jnp.where(is_first, new, old) for new, old in pairs]
-        self.state = jnp.where(is_first, np.int32(position), first), captured
+            self.state = first, [jnp.where(was_clean & (first == position), *x) for x in pairs]
+
+    def fold_verdicts(self) -> None:
+        """Many at once: XLA would copy a chain of single ones into each kernel that reads it."""
+        if verdicts := self.verdicts:
+            self.verdicts, (first, captured) = {}, self.state
+            failed = jnp.stack(list(verdicts.values()))
+            position = jnp.where(failed, np.array([*verdicts], np.int32), NONE_FAILED).min()
+            self.state = jnp.where(first == NONE_FAILED, position, first), captured
+
+    def run(self, program: Program, inputs: Sequence[Tagged]) -> list[Tagged]:
+        outputs = super().run(program, inputs)
+        self.fold_verdicts()
+        return outputs
 
     def full_tag(self, x: Tagged) -> Any:
         if not (self.has_written and is_inexact(x.value)) or isinstance(x.value, jax.Ref):
@@ -114,6 +129,8 @@ class _Prober(Interpreter):
 
     def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         """Leave control flow that holds no boundary just as the user wrote it."""
+        if op.programs:
+            self.fold_verdicts()
         inner = [inner for program in op.programs for inner in program.walk()]
         watched = any(x in self.positions for o in inner for x in (o, *o.outputs))
         retyped = bool(jax.sharding.get_abstract_mesh().manual_axes)  # see `build._untyped`
