@@ -58,6 +58,10 @@ class CannotReplay(NanguardError):
     """Diagnosis cannot go on; the message becomes the report's `reason`."""
 
 
+class LibraryReadsValues(CannotReplay):
+    """A plain function cannot be traced, for a reason that the user cannot mend."""
+
+
 def nearest(word: str, choices: Iterable[str], most: int = 5) -> str:
     """List the choices that look most like `word`, for an error message."""
     choices = list(dict.fromkeys(choices))

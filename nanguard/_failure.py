@@ -18,8 +18,7 @@ class Replay:
 
     Attributes:
         fn: The function that the user watched.
-        inputs: The arrays as they were before the call, in the trace's order.
-        arguments: The same as the caller passed them; None if only a framework's own were seen.
+        load: Gives `inputs` and `arguments`. It may keep them, or fetch them from the host anew.
         trace: Gives the call's program, or raises `CannotReplay`.
         inputs_are_exact: False if donated inputs were rebuilt, and came out a little different.
         rerun: Runs the compiled step itself with some inputs replaced, by path, and says whether
@@ -28,12 +27,21 @@ class Replay:
     """
 
     fn: Callable[..., Any]
-    inputs: NamedLeaves
-    arguments: Inputs | None
+    load: Callable[[], tuple[NamedLeaves, Inputs | None]]
     trace: Callable[[], Trace]
     inputs_are_exact: bool = True
     rerun: Callable[[Mapping[str, Any]], bool] | None = None
     devices: str = ""
+
+    @property
+    def inputs(self) -> NamedLeaves:
+        """The arrays as they were before the call, in the trace's order."""
+        return self.load()[0]
+
+    @property
+    def arguments(self) -> Inputs | None:
+        """The same as the caller passed them; None if only a framework's own were seen."""
+        return self.load()[1]
 
     @property
     def values(self) -> list[Any]:

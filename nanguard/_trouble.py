@@ -28,8 +28,11 @@ def own_logger() -> logging.Logger:
 
 
 def brief(error: BaseException) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
+    """The whole message on one line, without the advice and links that JAX adds after its own."""
+    message = str(error).strip()
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        message = message.partition("\n")[0]
+    return f"{type(error).__name__}: {' '.join(message.split())}"
 
 
 def warn(message: str) -> None:

@@ -1,5 +1,6 @@
 """What kind of thing a leaf is."""
 
+import functools
 import inspect
 from collections.abc import Iterable
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+_is_subtype = functools.cache(jnp.issubdtype)
 
 
 def as_array(leaf: Any) -> Any:
@@ -34,7 +37,7 @@ def is_inexact(leaf: Any) -> bool:
     """Whether the leaf's type is float or complex."""
     dtype = getattr(leaf, "dtype", None)
     if isinstance(dtype, np.dtype):
-        return jnp.issubdtype(dtype, jnp.inexact)
+        return _is_subtype(dtype, jnp.inexact)
     return isinstance(leaf, float | complex)
 
 
@@ -42,7 +45,7 @@ def is_discrete(leaf: Any) -> bool:
     """Whether the leaf's type is integer or boolean."""
     dtype = getattr(leaf, "dtype", None)
     if isinstance(dtype, np.dtype):
-        return dtype == np.bool_ or jnp.issubdtype(dtype, jnp.integer)
+        return dtype == np.bool_ or _is_subtype(dtype, jnp.integer)
     return isinstance(leaf, int)
 
 

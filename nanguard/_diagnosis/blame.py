@@ -8,7 +8,7 @@ import numpy as np
 
 from nanguard._arrays.screening import Selection, undisturbed
 from nanguard._diagnosis import causes, fusion, hints, kernels, origin, trail
-from nanguard._diagnosis.budget import Budget, OutOfTime
+from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.evidence import Evidence
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
@@ -115,7 +115,9 @@ def blame(
             birth = _unless_inherited(search.run())
     except ReturnsConstant:
         return _CONSTANT
-    except OutOfTime as error:
+    except NotReproducible:
+        raise
+    except CannotReplay as error:
         raise CannotReplay(f"{error}{origin.describe_focus(search.focus)}") from None
     except KeyboardInterrupt:
         narrowed = origin.describe_focus(search.focus)

@@ -16,10 +16,6 @@ _NOTICE_AFTER = 5.0  # seconds
 _CHECKS_PER_VOTE = 64
 
 
-class OutOfTime(CannotReplay):
-    """`diagnose_timeout` has passed."""
-
-
 class Budget:
     """A deadline, which diagnosis looks at between operations."""
 
@@ -37,7 +33,7 @@ class Budget:
                 return
             expired = bool(multihost_utils.process_allgather(np.array(expired)).any())
         if expired:
-            raise OutOfTime(f"diagnosis passed diagnose_timeout={self._seconds:g} seconds")
+            raise CannotReplay(f"diagnosis passed diagnose_timeout={self._seconds:g} seconds")
 
     @contextlib.contextmanager
     def announced(self, function: str) -> Iterator[None]:

@@ -5,6 +5,7 @@ Compiling is the cost. So equal operations share a kernel, and numpy does what i
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -40,18 +41,20 @@ class _Kernels(NamedTuple):
 
 def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], list[Any]]:
     """As `tagger.apply`, and each result's `tags.least`. Finite results get no tags."""
-    values = _kernels(_function(op)).results([x.value for x in inputs])
+    values = _kernels_of(op).results([x.value for x in inputs])
     known = [x for x in inputs if x.tag is not None]
     may_decide = known and any(map(is_discrete, values))
     if not may_decide and (
         not (known or tagger.can_give_birth(op)) or all(map(is_finite, filter(is_inexact, values)))
     ):
         return [Tagged(value) for value in values], []
-    is_simple = not may_decide and all(is_inexact(x.value) and _suits_numpy(x.tag) for x in known)
+    is_float = not may_decide and all(is_inexact(x.value) for x in known)
     found: Sequence[Any]
     if not known and op.name != "gather":
         found = [tags.CLEAN] * len(values)
-    elif rules.blends_elementwise(op) and is_simple:
+    elif rules.blends_elementwise(op) and is_float and len(known) == 1:
+        found = [known[0].tag]
+    elif rules.blends_elementwise(op) and is_float and all(suits_numpy(x.tag) for x in known):
         found = [functools.reduce(np.minimum, (np.asarray(x.tag) for x in known))]
     else:
         found = inherited(op, inputs, values)
@@ -61,7 +64,7 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], l
 
 def inherited(op: Op, inputs: Sequence[Tagged], results: list[Any]) -> Sequence[Any]:
     """As `rules.inherited`."""
-    return _kernels(_function(op)).inherited(list(inputs), results)  # type: ignore[no-any-return]
+    return _kernels_of(op).inherited(list(inputs), results)  # type: ignore[no-any-return]
 
 
 def is_finite(value: Any) -> bool:
@@ -72,7 +75,7 @@ def is_finite(value: Any) -> bool:
 
 
 def least(tag: Any) -> np.ndarray:
-    if _suits_numpy(tag):
+    if suits_numpy(tag):
         return tags.least(np.asarray(tag), np)
     with jaxprs.on_mesh_of(tag):
         return np.asarray(_least(tag))
@@ -81,7 +84,7 @@ def least(tag: Any) -> np.ndarray:
 def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]:
     if not rules.takes_tags(value):
         return Tagged(value), np.full(2, tags.CLEAN)
-    if not (_suits_numpy(value) and _suits_numpy(inherited)):
+    if not (suits_numpy(value) and suits_numpy(inherited)):
         tag = _tag_on_device(label, value, inherited)
     elif is_inexact(value):
         tag = tags.of_result(np.asarray(value), np.asarray(inherited), label, np)
@@ -90,13 +93,22 @@ def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]
     return Tagged(value, tag), least(tag)
 
 
-def _suits_numpy(array: Any) -> bool:
-    return array.size <= _SMALL and is_in_host_memory(array)
+def suits_numpy(array: Any) -> bool:
+    return np.size(array) <= _SMALL and is_in_host_memory(array)
 
 
 _least = jax.jit(tags.least)
 _tag_on_device = jax.jit(lambda *args: tagger.tagged(*args).tag)
 _all_finite = jax.jit(lambda value: jnp.isfinite(value).all())
+
+
+_by_op: weakref.WeakKeyDictionary[Op, _Kernels] = weakref.WeakKeyDictionary()
+
+
+def _kernels_of(op: Op) -> _Kernels:
+    if (found := _by_op.get(op)) is None:
+        found = _by_op[op] = _kernels(_function(op))
+    return found
 
 
 def _function(op: Op) -> _Function:

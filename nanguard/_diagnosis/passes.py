@@ -35,6 +35,8 @@ _COMPILED_WHILE_LABELS = 1 << 20  # a compiled pass cannot wait to see how long 
 _SECOND_KIND = 1 << 27  # added to the labels of elements whose kind, NaN or Inf, ranks second
 _CHUNKS = 16  # a scan runs in parts, so that Ctrl-C and the timeout can end it
 _LONGEST_WHILE_CHUNK = 1024
+_FEW_ITERATIONS = 32  # running so many op by op costs about as much as compiling one with tags
+_LONG_BODY = 64  # operations
 
 
 class Decided(Exception):
@@ -241,6 +243,11 @@ class Pass(Tagger):
             offset += x.value.size * (lax.axis_size(self.device_axes) if self.device_axes else 1)
         return labelled
 
+    def full_tag(self, x: Tagged) -> Any:
+        if self.eager and x.tag is None and kernels.suits_numpy(x.value):
+            return np.full(np.shape(x.value), tags.CLEAN) if rules.takes_tags(x.value) else None
+        return super().full_tag(x)
+
     def observe(self, var: Var, x: Tagged) -> Tagged:
         if x.tag is None:
             return x
@@ -284,7 +291,11 @@ class Pass(Tagger):
     def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
         end = ENDLESS if op.length is None else op.length
         progress, iteration = self.start(op, inputs), self.opened(op)
-        if iteration is None:
+        if self.eager and _is_cheaper_op_by_op(op):
+            progress = self.first_iterations(op, inputs, progress)
+            if not self.goes_on(op, inputs, progress):
+                return progress.carry + progress.stacked
+        if iteration is None or (self.eager and iteration < progress.done):
             count = _COMPILED_WHILE_LABELS if op.length is None else op.length
             first, stride = self.claim((*self.path, op), count)
             progress = self.fast_forward(op, inputs, progress, end, first, stride)
@@ -296,6 +307,15 @@ class Pass(Tagger):
             progress = self.within((op, iteration), self.iterate, op, inputs, progress)
             progress = self.fast_forward(op, inputs, progress, end, *outside)
         return progress.carry + progress.stacked
+
+    def first_iterations(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:
+        while progress.done < _FEW_ITERATIONS and self.goes_on(op, inputs, progress):
+            done, kept = int(progress.done), self.least
+            if done != self.opened(op):  # the same variables hold other values in each iteration
+                self.least = {}
+            progress = self.within((op, done), self.iterate, op, inputs, progress)
+            self.least = kept
+        return progress
 
     def fast_forward(
         self, op: Loop, inputs: list[Tagged], progress: Progress, end: int, *labels: Any
@@ -334,6 +354,10 @@ class Pass(Tagger):
             if min(of_nan & tags.LABEL, of_any & tags.LABEL) < tags.UNSURE
         }
         return Birth(self.focus, written, operands, results, position, place, carriers)
+
+
+def _is_cheaper_op_by_op(op: Loop) -> bool:
+    return (op.length or 0) <= _FEW_ITERATIONS and op.body.size >= _LONG_BODY
 
 
 def _label_elements(tag: Any, first: Any, blocks: Blocks, inf_first: bool) -> Any:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -133,17 +134,23 @@ def least(tag: Any) -> Any:
 
 def picked_by(decision: Tagged, values: list[Tagged]) -> list[Tagged]:
     """The results of a branch or a loop, given its index or its test."""
-    return values if decision.tag is None else [_picked_by(decision.tag, x) for x in values]
+    if decision.tag is None:
+        return values
+    return [
+        Tagged(x.value, _picked_by(decision.tag, x))
+        if is_discrete(x.value) or (is_inexact(x.value) and x.tag is not None)
+        else x
+        for x in values
+    ]
 
 
-def _picked_by(decision: Any, x: Tagged) -> Tagged:
-    if not rules.takes_tags(x.value) or (is_inexact(x.value) and x.tag is None):
-        return x
+@jax.jit
+def _picked_by(decision: Any, x: Tagged) -> Any:
     # Under `vmap` a test has one element for each lane, and those are the carry's first axes.
     by = lax.expand_dims(jnp.asarray(decision), range(decision.ndim, jnp.ndim(x.value)))
     if is_discrete(x.value):
-        return Tagged(x.value, jnp.minimum(rules.full(x), by))
-    return Tagged(x.value, jnp.where(x.tag == tags.CLEAN, x.tag, tags.decided(x.tag, by)))
+        return jnp.minimum(rules.full(x), by)
+    return jnp.where(x.tag == tags.CLEAN, x.tag, tags.decided(x.tag, by))
 
 
 def _without_inf(x: Tagged) -> Tagged:

@@ -30,9 +30,19 @@ def passage(search: Search, birth: Birth) -> list[tuple[Op, str]]:
     turn = next((i for i in range(len(steps)) if kinds[i : i + 2] == ["inf", "nan"]), None)
     if turn is not None and (holder := steps[turn][0]).programs:
         with Contained():
-            if maker := _makes_nan(search, holder):
+            if maker := _seen_to_make_nan(birth, holder) or _makes_nan(search, holder):
                 steps[turn] = maker, "nan"
     return steps
+
+
+def _seen_to_make_nan(birth: Birth, holder: Op) -> Op | None:
+    """The last pass saw inside the holder, if it ran that op by op."""
+    for op in (op for program in holder.programs for op in program.walk() if not op.programs):
+        taken = {birth.carriers.get(x) for x in op.inputs if isinstance(x, Var)}
+        given = set(map(birth.carriers.get, op.outputs))
+        if "nan" in given and "inf" in taken and "nan" not in taken:
+            return op
+    return None
 
 
 def _makes_nan(search: Search, holder: Op) -> Op | None:

@@ -10,11 +10,14 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from nanguard._compat import jaxprs
+from nanguard._arrays.predicates import is_inexact, is_on_device
+from nanguard._compat import jaxprs, jits
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
 ENDLESS = 2**31 - 1
 PATIENCE = 1024
+
+_LARGE = 1 << 16  # elements
 
 
 class Tagged(NamedTuple):
@@ -152,8 +155,13 @@ class Interpreter:
 
     def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
         carry = inputs[op.test_consts + op.body_consts :][: op.carried]
-        stacked = [Tagged(_zeros(var.aval)) for var in op.outputs[op.carried :]]
+        stacked = [Tagged(_zeros(var.aval, inputs)) for var in op.outputs[op.carried :]]
         return Progress(np.int32(0), self.filled(carry), self.filled(stacked))
+
+    def goes_on(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
+        if op.test is None:
+            return progress.done < op.length
+        return _active_lanes(op, inputs, progress).any()
 
     def advance(
         self,
@@ -171,7 +179,7 @@ class Interpreter:
             in_range = loop[1].done < (ENDLESS if stop is None else stop)
             if op.test is None:
                 return in_range
-            goes_on = in_range & _active_lanes(op, inputs, loop[1]).any()
+            goes_on = in_range & self.goes_on(op, inputs, loop[1])
             if not op.may_never_end or _talks_to_other_devices(op):
                 return goes_on
             is_stuck = self.with_state(self.is_stuck)(loop[0], op, inputs, loop[1])[1]
@@ -206,7 +214,18 @@ def evaluate(program: Program, values: Sequence[Any]) -> list[Any]:
     return [x.value for x in Interpreter().run(program, [Tagged(value) for value in values])]
 
 
-def _zeros(aval: Any) -> Any:
+def _zeros(aval: Any, neighbours: Sequence[Tagged]) -> Any:
+    """Room for a loop's stacked result. A large one is spread over its neighbours' devices.
+
+    Under automatic sharding its type does not say how, and one device could not hold it all.
+    """
+    shardings = (x.value.sharding for x in neighbours if is_on_device(x.value))
+    meshes = (x.mesh for x in shardings if isinstance(x, jax.NamedSharding))
+    mesh = next((x for x in meshes if x.are_all_axes_auto), None)
+    if mesh is not None and aval.size >= _LARGE and jits.is_top_level() and is_inexact(aval):
+        for axis in (axis for axis in range(1, aval.ndim) if aval.shape[axis] % mesh.size == 0):
+            spread = jax.NamedSharding(mesh, jax.P(*[None] * axis, mesh.axis_names))
+            return jnp.zeros(aval.shape, aval.dtype, device=spread)
     with jaxprs.on_mesh_of(aval):
         return ad.zeros_like_aval(aval)
 
@@ -218,7 +237,13 @@ def _row(rows: Any, position: Any) -> Any:
 
 def _with_row(position: Any, rows: Any, row: Any) -> Any:
     with jaxprs.on_mesh_of(rows):
-        return lax.dynamic_update_index_in_dim(rows, row, jaxprs.for_this_mesh(position), 0)
+        update = _update_in_place if jits.is_top_level() else lax.dynamic_update_index_in_dim
+        return update(rows, row, jaxprs.for_this_mesh(position), 0)
+
+
+_update_in_place = jits.plain_jit(
+    lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0
+)
 
 
 def _active_lanes(op: Loop, inputs: list[Tagged], progress: Progress) -> Any:

@@ -206,6 +206,10 @@ class Program:
         return {var for var in self.inputs if var in read or var in wanted}
 
     @functools.cached_property
+    def size(self) -> int:
+        return sum(1 for _ in self.walk())
+
+    @functools.cached_property
     def makers(self) -> dict[Atom, Op]:
         return {var: op for op in self.ops for var in op.outputs}
 

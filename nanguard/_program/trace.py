@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, subjaxprs
+from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
 
 from nanguard._compat import jaxprs
 from nanguard._program import build, source_lines
+from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Program
 
 CAPTURED_REF = "<captured Ref>"
@@ -97,6 +98,12 @@ class Trace:
     @functools.cached_property
     def for_replay(self) -> Program:
         return build.for_replay(self.pure_jaxpr, compiled=self.compiled)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs, with no effects. The jaxpr itself keeps its shardings and its remat."""
+        if self.jaxpr.effects:
+            return evaluate(self.for_replay, inputs)
+        return list(jaxpr_as_fun(self.pure_jaxpr)(*inputs))
 
 
 def holds(closed: ClosedJaxpr, test: Callable[[JaxprEqn], bool]) -> bool:

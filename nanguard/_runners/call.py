@@ -12,7 +12,6 @@ from nanguard._compat import jits
 from nanguard._errors import CannotReplay, UsageError, nearest
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
-from nanguard._program.interpreter import evaluate
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
@@ -81,8 +80,8 @@ class Call(abc.ABC):
         """The outputs of a second run, for when the first one's are gone."""
         replay = recover()
         trace = replay.trace()
-        run = functools.partial(evaluate, trace.for_replay)
-        return trace.visible((jits.plain_jit(run) if trace.compiled else run)(replay.values))
+        run = jits.plain_jit(trace.run) if trace.compiled else trace.run
+        return trace.visible(run(replay.values))
 
     def release_result(self) -> None:
         """Free the bad outputs, to make room for the replay."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,6 @@ from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
 from nanguard._program import probes
-from nanguard._program.interpreter import evaluate
 from nanguard._runners import fusing, saved
 from nanguard._runners.call import Call
 from nanguard._runners.signature import Flat
@@ -128,7 +128,7 @@ class FusedCall(Call):
         state = {i: inputs.pop(i) for i in donated if jax.typeof(inputs[i]).memory_space == _DEVICE}
 
         def run(state: dict[int, Any], rest: dict[int, Any]) -> list[Any]:
-            return evaluate(trace.for_replay, jax.tree.leaves(state | rest))
+            return trace.run(jax.tree.leaves(state | rest))
 
         return trace.visible(jits.plain_jit(run, donate_argnums=0)(state, inputs))
 
@@ -199,16 +199,25 @@ class FusedCall(Call):
         return [contents.get(i, x) for i, x in enumerate(leaves + trace.captured_refs)]
 
     def _replay(self) -> Replay:
-        trace, leaves = self.plan.trace, self._with_refs(self._inputs())
-        inputs = list(zip(trace.input_paths, leaves, strict=True))
+        trace = self.plan.trace
+
+        @functools.cache
+        def load() -> tuple[naming.NamedLeaves, Inputs | None]:
+            inputs = list(zip(trace.input_paths, self._with_refs(self._inputs()), strict=True))
+            return inputs, self._as_arguments(inputs)
+
+        def rerun(replacements: Mapping[str, Any]) -> bool:
+            load.cache_clear()  # the rerun needs a state to donate, and two might not fit
+            return self._is_finite(replacements)
+
+        load()
         is_same_program = self.runner.reruns[self.plan] and not self.plan.acts_outside
         return Replay(
             fn=self.runner.fn,
-            inputs=inputs,
-            arguments=self._as_arguments(inputs),
+            load=load,
             trace=lambda: trace,
             inputs_are_exact=self.entry is None or self.entry.is_exact,
-            rerun=self._is_finite if is_same_program else None,
+            rerun=rerun if is_same_program else None,
             devices=", ".join(sorted(map(statistics.device_name, self.screen.devices()))),
         )
 

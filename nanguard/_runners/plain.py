@@ -1,6 +1,7 @@
 """Runs any callable as it is, and screens what it returns or changes afterwards."""
 
 import collections
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -248,29 +249,35 @@ class PlainCall(Call):
 def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool = True) -> Replay:
     """A plain function has no program until it is traced, which runs its Python once more."""
 
-    @functools.cache
-    def outcome() -> Trace | str:
-        with Contained() as tracing:
-            if not capture.is_compiled(fn) and leaks.reads_an_iterator([fn, arguments]):
-                reason = "the function reads an iterator, so a replay would see the next item"
-                return f"{reason}. Pass the batch as an argument"
-            trace = capture.capture(fn, arguments)
-            trace.compiled |= isinstance(fn, Precompiled)
-            if trace.captured_refs:
-                return "the function has changed a Ref that is not one of its arguments"
-            if any(isinstance(const, jax.core.Tracer) for const in trace.jaxpr.consts):
-                return (
-                    "the function reads traced values that are not its arguments. " + WATCH_OUTSIDE
-                )
-            return trace
-        return str(tracing.reason)
+    outcome: list[Trace | CannotReplay] = []
 
     def trace() -> Trace:
-        if isinstance(found := outcome(), str):
-            raise CannotReplay(found)
+        if not outcome:
+            try:
+                outcome.append(_traced(fn, arguments))
+            except CannotReplay as error:
+                outcome.append(type(error)(str(error)))  # without the frames, and their arrays
+        if isinstance(found := outcome[0], CannotReplay):
+            raise copy.copy(found)
         return found
 
     inputs = read_refs(capture.traced_inputs(fn, arguments))
     return Replay(
-        fn=fn, inputs=inputs, arguments=arguments, trace=trace, inputs_are_exact=inputs_are_exact
+        fn=fn, load=lambda: (inputs, arguments), trace=trace, inputs_are_exact=inputs_are_exact
     )
+
+
+def _traced(fn: Callable[..., Any], arguments: Inputs) -> Trace:
+    if not capture.is_compiled(fn) and leaks.reads_an_iterator([fn, arguments]):
+        raise CannotReplay(
+            "the function reads an iterator, so a replay would see the next item. "
+            "Pass the batch as an argument"
+        )
+    trace = capture.capture(fn, arguments)
+    trace.compiled |= isinstance(fn, Precompiled)
+    if trace.captured_refs:
+        raise CannotReplay("the function has changed a Ref that is not one of its arguments")
+    if any(isinstance(const, jax.core.Tracer) for const in trace.jaxpr.consts):
+        reason = "the function reads traced values that are not its arguments"
+        raise CannotReplay(f"{reason}. {WATCH_OUTSIDE}")
+    return trace

@@ -71,3 +71,38 @@ def test_a_kernel_that_cannot_be_opened_is_opaque():
 def test_a_step_with_a_kernel_that_jax_does_not_vouch_for_is_exported():
     artifact, _ = exported.serialize(lambda x: jax.ffi.ffi_call("mine", jax.typeof(x))(x), [BAD])
     assert "@mine" in jax.export.deserialize(bytearray(artifact)).mlir_module()
+
+
+def test_a_long_reason_is_whole():
+    def step(x):
+        if isinstance(x, jax.core.Tracer):
+            raise ValueError("It began. " + "And it went on. " * 40 + "\nIt ended.")
+        return jnp.log(x)
+
+    assert "on. It ended." in nanguard.diagnose(step, BAD).reason
+
+
+@pytest.mark.parametrize("bad_at", [3, 40])
+@pytest.mark.parametrize("is_scan", [False, True])
+def test_a_loop_with_a_long_body(bad_at, is_scan):
+    def body(i, x):
+        for _ in range(40):
+            x = jnp.sin(x) + 1
+        return x + 1 / (i - jnp.array([-1, bad_at]))  # culprit
+
+    def step(x, count):
+        return jax.lax.fori_loop(0, bad_at + 2 if is_scan else count, body, x)
+
+    report = nanguard.diagnose(jax.jit(step), jnp.ones(2), bad_at + 2)
+    assert_blames_culprit(report, primitive="div", iterations=(bad_at,), index=(1,))
+
+
+def test_what_a_loop_stacks_is_spread_over_the_devices():
+    def step(rows):
+        stacked = jax.lax.scan(lambda _, row: (None, row - 2), None, rows)[1]
+        return jnp.log(stacked)  # culprit
+
+    rows = jax.device_put(jnp.ones((4, 1 << 14)), jax.NamedSharding(mesh(), jax.P(None, "data")))
+    report = nanguard.diagnose(jax.jit(step), rows)
+    assert_blames_culprit(report)
+    assert "sharded" in report.origin.operands[0].residency
