@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import diagnosis, endurance, overhead, tables
+from benchmarks import diagnosis, endurance, overhead, sharded, tables
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ["overhead", "diagnosis", "endurance"]
+PARTS = ["overhead", "diagnosis", "sharded", "endurance"]
 
 
 def main() -> None:
@@ -38,6 +38,8 @@ def main() -> None:
             case: {mode: _diagnose(case, mode) for mode in ("bare", "diagnose", "audit")}
             for case in diagnosis.CASES
         }
+    if "sharded" in options.parts:
+        results["sharded"] = sharded.measure()
     if "endurance" in options.parts:
         print("100,000 steps", file=sys.stderr)
         results["endurance"] = endurance.measure()

@@ -42,8 +42,28 @@ def _scan(length: int) -> Case:
     return jax.jit(lambda x: jax.lax.scan(body, x, jnp.arange(length))), (jnp.eye(32),)
 
 
+def _neural_ode() -> Case:
+    import diffrax
+
+    def field(t: jax.Array, y: jax.Array, weights: list[jax.Array]) -> jax.Array:
+        return jnp.tanh(y @ weights[0]) @ weights[1] - jnp.linalg.norm(y) * y
+
+    def loss(weights: list[jax.Array], starts: jax.Array) -> jax.Array:
+        def solve(y: jax.Array) -> jax.Array:
+            controller = diffrax.PIDController(rtol=1e-3, atol=1e-6)
+            problem = diffrax.ODETerm(field), diffrax.Tsit5(), 0.0, 1.0, 0.1, y, weights
+            return diffrax.diffeqsolve(*problem, stepsize_controller=controller).ys
+
+        return jnp.mean((jax.vmap(solve)(starts) - 1) ** 2)
+
+    random = np.random.default_rng(0)
+    weights = [jnp.float32(random.normal(0, 0.2, shape)) for shape in ((4, 64), (64, 4))]
+    return jax.jit(jax.value_and_grad(loss)), (weights, jnp.ones((32, 4)).at[3].set(0))
+
+
 CASES: dict[str, Callable[[], Case]] = {
     "distilgpt2": _distilgpt2,
+    "neural ODE": _neural_ode,
     "12 layers": lambda: _layers(12),
     "120 layers": lambda: _layers(120),
     "scan of 10,000": lambda: _scan(10_000),

@@ -1,7 +1,6 @@
 """The cost of a healthy step. Contenders take turns, each compared with the bare step's turn."""
 
 import concurrent.futures
-import contextlib
 import gc
 import logging
 import multiprocessing
@@ -10,16 +9,16 @@ import statistics
 import sys
 import time
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
 from jax._src import pjit
-from jax._src.interpreters import pxla
 
 import nanguard
+from benchmarks import memory
 from benchmarks.contenders import BARE, CONTENDERS
 from benchmarks.workloads import WORKLOADS, Workload
 from nanguard._runners.saved import Saved
@@ -38,12 +37,12 @@ class _Run:
     def __init__(self, name: str, workload: Workload) -> None:
         self.elapsed = self.pause = 0.0
         gc.collect()
-        device_bytes, host_bytes = _live_bytes(), _host_copies()
+        device_bytes, host_bytes = memory.live_bytes()[jax.devices()[0]], _host_copies()
         self.contender = CONTENDERS[name](workload)
         self.state, self.load = workload.state(self.contender.optimizer), workload.loader()
-        with mock.patch("jax._src.pjit._get_fastpath_data", return_value=None):  # for the peaks
+        with memory.without_fast_dispatch():
             self.first_call = self.steps(1)
-            with _device_peaks() as peaks:
+            with memory.peaks() as peaks:
                 self.steps(3)
         pjit._cpp_pjit_cache_fun_only.clear()  # these remember that there was no fast path
         pjit._cpp_pjit_cache_explicit_attributes.clear()
@@ -157,32 +156,4 @@ def _progress(text: str) -> None:
 def _host_copies() -> int:
     holders = (x for x in gc.get_objects() if type(x) is Saved)
     arrays = [x for saved in holders for x in (saved._value, *saved._blocks)]
-    return sum(x.nbytes for x in arrays if isinstance(x, np.ndarray) or _is_pinned(x))
-
-
-def _is_pinned(x: object) -> bool:
-    return isinstance(x, jax.Array) and x.sharding.memory_kind == "pinned_host"
-
-
-def _live_bytes() -> int:
-    """On the first device."""
-    arrays = (x for x in jax.live_arrays() if not _is_pinned(x))
-    shards = (x if len(x.devices()) == 1 else x.addressable_data(0) for x in arrays)
-    first = (shard for shard in shards if shard.device == jax.devices()[0])
-    return sum({shard.unsafe_buffer_pointer(): shard.nbytes for shard in first}.values())
-
-
-@contextlib.contextmanager
-def _device_peaks() -> Iterator[list[int]]:
-    """The CPU backend keeps no peak, so add what XLA plans for each call to what is alive then."""
-    peaks: list[int] = []
-    execute = pxla.ExecuteReplicated.__call__
-
-    def recording(self: Any, *args: Any) -> Any:
-        plan = self.xla_executable.get_compiled_memory_stats()
-        new = plan.output_size_in_bytes + plan.temp_size_in_bytes - plan.alias_size_in_bytes
-        peaks.append(_live_bytes() + new)
-        return execute(self, *args)
-
-    with mock.patch.object(pxla.ExecuteReplicated, "__call__", recording):
-        yield peaks
+    return sum(x.nbytes for x in arrays if isinstance(x, np.ndarray) or memory.is_pinned(x))

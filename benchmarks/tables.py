@@ -24,6 +24,10 @@ def markdown(results: dict[str, Any]) -> str:
     if results["diagnosis"]:
         headings = ["program", "bare first call", "diagnosis", "audit"]
         parts.append(_table("Diagnosis", headings, map(_diagnosis, results["diagnosis"].items())))
+    if peak := results["sharded"]:
+        ratio = peak["diagnose"] / peak["bare"]
+        cells = [f"{peak['bare']:.0f} MB", f"{peak['diagnose']:.0f} MB ({ratio:.2f}x)"]
+        parts.append(_table("Sharded layers", ["bare step", "diagnosis"], [cells]))
     if loop := results["endurance"]:
         cells = [f"{loop['early_mb']:.0f} MB", f"{loop['late_mb']:.0f} MB", loop["compilations"]]
         headings = ["memory at step 10,000", "at step 100,000", "compilations in between"]
