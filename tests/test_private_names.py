@@ -69,11 +69,20 @@ def weak_input_in_a_bundle(folder):
     return report
 
 
+def a_librarys_loop():
+    library = {}
+    source = "def fit(step, x):\n    y = step(x)\n    float(y[0])\n    return y"
+    exec(compile(source, "site-packages/library.py", "exec"), library)
+    return failure(nanguard.watch(library["fit"]), logarithm, BAD).report
+
+
 # A program that needs each name. A name that is added to the source must be added here.
 USES = {
     "checkify.Error": inside_a_jit(via="checkify"),
     "checkify.error_checks": inside_a_jit(via="checkify"),
     "config._check_vma": watched(on_each_device, sharded),
+    "core.EvalTrace": a_librarys_loop,
+    "core.set_current_trace": a_librarys_loop,
     "debugging._debug_partial_eval_custom": inside_a_jit(jax.checkpoint),
     "debugging.debug_callback_p": inside_a_jit(),
     "dispatch.runtime_tokens": around_a_checked_jit,
@@ -82,6 +91,7 @@ USES = {
     "pjit._cpp_pjit": watched(logarithm),
     "shard_map.eager_rules": inside_a_jit(),
     "sharding_impls.UNSPECIFIED": watched(logarithm),
+    "source_info_util.current": a_librarys_loop,
     "state.discharge.discharge_state": watched(through_a_ref),
     "tree_util.none_leaf_registry": watched(logarithm),
 }

@@ -176,7 +176,7 @@ def globals_of(fn: Any) -> dict[str, Any]:
 
 
 def name_of(fn: Any) -> str:
-    if name := getattr(fn, "__qualname__", None):
+    if (name := getattr(fn, "__qualname__", None)) and name != "<unnamed function>":  # JAX's word
         return str(name)
     inner = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
     return getattr(fn, "__name__", type(fn).__qualname__) if inner is None else name_of(inner)

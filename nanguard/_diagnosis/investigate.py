@@ -8,18 +8,19 @@ import jax
 import jaxlib
 
 from nanguard._arrays import statistics
+from nanguard._arrays.predicates import is_discrete
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._diagnosis import exhibits, ways_out, what_ifs
+from nanguard._diagnosis import exhibits, inner_call, ways_out, what_ifs
 from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Question, Targets
-from nanguard._errors import CannotReplay
+from nanguard._errors import CannotReplay, LibraryReadsValues
 from nanguard._failure import Failure, Replay
 from nanguard._inline.check import join
 from nanguard._options import Options
 from nanguard._program import boundaries, probes
-from nanguard._program.ir import Var
+from nanguard._program.ir import Op, Var
 from nanguard._trouble import Contained
 from nanguard._version import __version__
 from nanguard.report import ArraySummary, Report, WhatIf
@@ -116,16 +117,18 @@ class _Investigation:
         # Rewinding also saves the user's state, so the time starts after it.
         self.budget = Budget(self.options.diagnose_timeout)
         if self.failure.was_raised:
-            alarms = [op.outputs[0] for op in replay.trace().for_replay.walk() if op.is_alarm]
-            found = self._blame(replay, dict.fromkeys(alarms, False))
-            is_own = found.birth and getattr(found.birth.path[-1], "is_alarm", False)
-            return Finding(reason="no NaN or Inf decided the test") if is_own else found
+            return self._of_error(replay)
         if self.failure.boundary is not None:
             return self._of_boundary(replay)
         if not self.failure.arrays:
             confirm_repeatable(replay, self.options.selection)
             raise CannotReplay("the bad outputs were gone when the screen was read")
-        finding = self.of_outputs(replay)
+        try:
+            finding = self.of_outputs(replay)
+        except LibraryReadsValues as error:
+            if not self.options.stops:
+                raise
+            return self._of_inner_call(replay, str(error))
         # After a late skip the run's own state is on the device too, and a third may not fit.
         if finding.was_interrupted or (self.options.on_error == "skip" and self.options.lag):
             return finding
@@ -136,7 +139,42 @@ class _Investigation:
         return finding
 
     def of_outputs(self, replay: Replay) -> Finding:
-        trace, bad = replay.trace(), {array.path for array in self.failure.arrays}
+        return self._of_results(replay, {array.path for array in self.failure.arrays})
+
+    def _of_error(self, replay: Replay) -> Finding:
+        """For a step that `equinox.error_if` stopped."""
+        program = replay.trace().for_replay
+        alarms = [op.outputs[0] for op in program.walk() if op.is_alarm]
+        found = self._blame(replay, dict.fromkeys(alarms, False))
+        alarm = found.birth.path[-1] if found.birth else None
+        if not (isinstance(alarm, Op) and alarm.is_alarm):
+            return found
+        # A solver takes NaN for a step that was too long, and gives up when it has counted enough.
+        counts = [
+            var
+            for op in program.needed_for(alarm.outputs).walk()
+            if op.name == "while" and op.site.user_calls == alarm.site.user_calls
+            for var in op.outputs
+            if is_discrete(var.aval)
+        ]
+        found = self._blame(replay, dict.fromkeys(counts, False))
+        if found.origin is None or found.is_given or found.origin.kind != "nan":
+            return Finding(reason="no NaN or Inf decided the test")
+        hint = f"The solver met this NaN in its loop, and went on until it gave up. {found.hint}"
+        return dataclasses.replace(found, hint=hint, trail=())
+
+    def _of_inner_call(self, replay: Replay, why_not_traced: str) -> Finding:
+        """It runs the user's function again, so it is only for a run that ends here anyway."""
+        with Contained(expected=Exception) as search:
+            bad = {array.path for array in self.failure.arrays}
+            found = self._of_results(*inner_call.find(replay, bad, self.budget))
+            if found.is_given:  # it may be a mask, which a later call made NaN of
+                raise CannotReplay("a second run led only to a constant")
+            return found
+        raise CannotReplay(f"{why_not_traced}, and {search.reason}")
+
+    def _of_results(self, replay: Replay, bad: set[str]) -> Finding:
+        trace = replay.trace()
         if bad.isdisjoint(trace.output_paths):
             raise CannotReplay("the bad value is not one that JAX computed")
         targets = {

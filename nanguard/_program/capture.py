@@ -1,6 +1,7 @@
 """Traces any callable, not only a jitted one, to replay or audit one call of it."""
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ from nanguard import _frameworks
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import read_refs
 from nanguard._compat import jits
-from nanguard._errors import CannotReplay, Inputs
+from nanguard._errors import CannotReplay, Inputs, LibraryReadsValues
 from nanguard._events import emitting
+from nanguard._program import source_lines
 from nanguard._program.leaks import Leaks
 from nanguard._program.trace import Trace
 from nanguard._trouble import brief
@@ -36,7 +38,8 @@ def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
         with jax.disable_jit(False), emitting.muted():
             jaxpr = jits.traced_jaxpr(jits.plain_jit(flat).trace(*inputs.values()))
     except Exception as error:
-        raise CannotReplay(f"JAX cannot trace the function ({brief(error)})") from error
+        kind = LibraryReadsValues if _is_a_librarys_read(error) else CannotReplay
+        raise kind(f"JAX cannot trace the function ({brief(error)})") from error
     finally:
         replaced_a_value = leaks.take_out()
     if replaced_a_value:  # then the failed call replaced it too
@@ -45,6 +48,13 @@ def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
             "gone. Watch the jitted function that it calls"
         )
     return Trace(jaxpr, list(inputs), paths, is_compiled(fn))
+
+
+def _is_a_librarys_read(error: Exception) -> bool:
+    """Whether library code asked for a tracer's value, as a progress bar does for the loss."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    readers = [file for file in files if not source_lines.is_jax_file(file)][-1:]
+    return isinstance(error, TypeError) and any(map(source_lines.is_installed_file, readers))
 
 
 def is_compiled(fn: object) -> bool:

@@ -1,5 +1,6 @@
 import os
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -46,6 +47,19 @@ def test_an_error_that_a_nan_led_to_goes_through_with_the_report(jit, by_switch,
 
 def test_diagnose_returns_the_report_of_such_an_error():
     assert_blames_culprit(nanguard.diagnose(jax.jit(checked), BAD))
+
+
+def test_a_solver_that_runs_out_of_steps_is_explained_only_if_it_met_nan():
+    @jax.jit
+    def solve(start):
+        term = diffrax.ODETerm(lambda t, y, _: jnp.sqrt(y))  # culprit
+        controller = diffrax.PIDController(1e-6, 1e-6)
+        options = {"stepsize_controller": controller, "max_steps": 3}
+        return diffrax.diffeqsolve(term, diffrax.Heun(), 0, 3.0, 0.1, start, **options).ys
+
+    assert_blames_culprit(nanguard.diagnose(solve, -1.0))
+    with pytest.raises(Exception, match="maximum number of solver steps"):
+        nanguard.diagnose(solve, 1.0)
 
 
 @pytest.mark.parametrize("jit", [nnx.jit, eqx.filter_jit])
