@@ -126,14 +126,7 @@ class Call(abc.ABC):
 
 
 class Runner(Protocol):
-    """Runs a watched function at top level.
-
-    Attributes:
-        inputs_outlive_call: Whether the arguments can be had again after a failure at no cost to
-            healthy calls.
-    """
-
-    inputs_outlive_call: bool
+    """Runs a watched function at top level."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: "Settle") -> Any:
         """Call the function, and return what `settle` makes of the call.

@@ -54,10 +54,9 @@ class FusedRunner:
         self.compiled = jits.with_extra_result(jitted, self.fusion.guarded)
         self.lag = options.lag
         loses_inputs = self.signature.donates or self.lag > 0
-        self.inputs_outlive_call = options.keep_inputs is not False or not loses_inputs
         # A skip hands them back; but the switch also meets functions that have no state to skip.
         hands_back = options.on_error == "skip" and not (self.lag or options.from_switch)
-        self.keeps = loses_inputs and self.inputs_outlive_call and not hands_back
+        self.keeps = loses_inputs and options.keep_inputs is not False and not hands_back
         self.tape = Tape(lag=self.lag, rewinds=True, on_device=options.keep_inputs is True)
         self.reruns: dict[fusing.Plan, Rerun | None] = {}
         self.reader = screening.Reader()

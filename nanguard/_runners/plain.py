@@ -69,8 +69,6 @@ class PlainRunner:
     It learns which leaves a call *uses up*, by donating or overwriting them, and keeps those.
     """
 
-    inputs_outlive_call = False
-
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self.fn, self.options = fn, options
         self.can_rerun = jits.is_pmapped(fn) or (isinstance(fn, Precompiled) and fn.is_pure)

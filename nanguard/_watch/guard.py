@@ -30,12 +30,11 @@ from nanguard._runners.plain import PlainRunner, replay_of
 from nanguard._trouble import Contained
 from nanguard._watch import backlog, guilty_line, history, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
-from nanguard._watch.policy import Policy, arguments_of
-from nanguard._watch.unattended import Feedback, Rejections, with_inf_on_purpose
+from nanguard._watch.policy import Policy
+from nanguard._watch.unattended import Learner
 from nanguard._watch.waiting import Waiting, advice
 
 _HEALTH_INTERVAL = 10.0  # seconds
-_LATER = object()  # in place of a step that `step=` has not been asked for yet
 _COUNT = object()  # in place of the number of calls, which threads share
 
 started: set[str] = set()  # the names of the functions that have been guarded
@@ -58,10 +57,7 @@ class Guard:
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
         self._health_due = 0.0
-        self._feedback = Feedback() if options.from_switch else None
-        self._rejections: Rejections | None = None
-        self._were_finite: set[str] = set()
-        self._last_finite: LeafTypes = ()
+        self._learner = Learner() if options.from_switch else None
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,11 +129,7 @@ class Guard:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
         runner = self._runners.get(is_eager) or self._new_runner(is_eager)
         options = self.options
-        number = _COUNT
-        if options.step is not None:
-            # `step=` runs only after a failure, if by then it would still give the same answer.
-            can_wait = runner.inputs_outlive_call and not (options.lag or options.history)
-            number = _LATER if can_wait else options.ask_step((args, kwargs))
+        number = _COUNT if options.step is None else options.ask_step((args, kwargs))
         try:
             return runner.run(args, kwargs, functools.partial(self._take, number))
         except CannotFuse as error:
@@ -171,9 +163,8 @@ class Guard:
             if number is _COUNT:
                 call.number = self.calls
             self.calls += 1
-            if self._feedback:
-                self._feedback.note(call)
-                self._rejections = self._rejections or Rejections(call)
+            if self._learner:
+                self._learner.note_call(call)
             call.prepare()
             # What a library's `scan` runs is looked into only if it fails.
             is_sure = not self.options.in_library or isinstance(call, FusedCall)
@@ -233,7 +224,10 @@ class Guard:
         if not passes:
             with undisturbed():
                 failure = call.failure()
-                if failure and self.options.from_switch:
+                if failure:
+                    step = self.options.as_step(call.number)
+                    failure = dataclasses.replace(failure, step=step, thread=call.thread)
+                if failure and self._learner:
                     failure = self._without_what_is_meant(failure, call)
                 if failure and call.lag and self.options.stops:
                     pending.drain_earlier(call.thread, call.order)  # the cause may be in those
@@ -243,22 +237,18 @@ class Guard:
                 if failure:
                     self._fail(call, failure)
                     return
-        elif self._feedback and call.checked is not self._last_finite:
-            self._last_finite = call.checked
-            self._were_finite.update(path for path, _ in call.checked)
+        elif self._learner:
+            self._learner.note_healthy(call)
         call.is_settled = True
         self.note_healthy(call.thread)
         if start > self._health_due:
             self._report_health(call)
 
     def _fail(self, call: Call, failure: Failure) -> None:
-        failure = dataclasses.replace(failure, step=self._step(call, failure), thread=call.thread)
-        if self._feedback:
-            failure = dataclasses.replace(failure, may_have_state=self._feedback.is_possible)
         if self.options.stops:
             for doomed in (call, *self._backlog.get(call.thread, ())):
                 doomed.release_result()
-        elif self.options.on_error == "skip" and self._feedback and self._feedback.is_absent:
+        elif self.options.on_error == "skip" and self._learner and self._learner.feedback.is_absent:
             reason = "no result has come back as an argument, so the function has no state"
             failure = dataclasses.replace(failure, why_not_skipped=reason)
         elif self.options.on_error == "skip":
@@ -275,39 +265,13 @@ class Guard:
                     call.put_back(failure.recover())
             raise
 
-    def _step(self, call: Call, failure: Failure) -> int | None:
-        if call.number is not _LATER:
-            return self.options.as_step(call.number)
-        arguments = arguments_of(failure)
-        return arguments and self.options.as_step(self.options.ask_step(arguments))
-
     def _without_what_is_meant(self, failure: Failure, call: Call) -> Failure | None:
-        if self.options.in_library:
-            with Contained():
-                if not failure.recover().trace().is_users_concern:
-                    return None
-        if not any(array.nan for array in failure.arrays):
-            failure = failure.recounted()
-        step = self._step(call, failure)
-        learnt = (
-            self._rejections.ignored(self.options, failure, step)
-            if self._rejections
-            else self.options
-        )
-        if learnt is self.options:
-            learnt = with_inf_on_purpose(self.options, failure, step, self._were_finite)
+        assert self._learner is not None
+        remaining, learnt = self._learner.review(failure, call, self.options)
         if learnt is not self.options:
             self.options = learnt
             self._runners.clear()
-        checked = (x for x in failure.arrays if not naming.matches(x.path, self.options.ignore))
-        arrays = tuple(filter(self.options.selection.is_violated_by, checked))
-        if failure.arrays and not arrays and failure.boundary is None:
-            if call.skips_itself and call.lag:  # too late to take that back
-                return failure
-            if call.skips_itself:
-                call.result = call.result_with(dict(call.outputs_again(failure.recover)))
-            return None
-        return dataclasses.replace(failure, arrays=arrays)
+        return remaining
 
     # What the callbacks of a traced call need too
 
@@ -355,7 +319,7 @@ class Guard:
         self.options.emit(
             "nanguard.health",
             f"{self.options.name}: {self.calls} calls, {self._failures} bad.",
-            step=None if call.number is _LATER else self.options.as_step(call.number),
+            step=self.options.as_step(call.number),
             calls=self.calls,
             failures=self._failures,
             **(self._recorder.latest() if self._recorder else {}),

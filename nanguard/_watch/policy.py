@@ -53,7 +53,7 @@ class Policy:
             event = "nanguard.skipped" if skips else "nanguard.failure"
             options.emit(event, text.one_line(report), **report.to_dict(), bundle=bundle)
             if stops:
-                error = NumericalInstabilityException(report, arguments_of(failure))
+                error = NumericalInstabilityException(report, _arguments_of(failure))
                 if why_not_skipped:
                     error.add_note(f"Not skipped: {why_not_skipped.removesuffix('.')}.")
                 if error.inputs is not None and not failure.recover().inputs_are_exact:
@@ -96,7 +96,7 @@ class Policy:
             raise KeyboardInterrupt
 
 
-def arguments_of(failure: Failure) -> Inputs | None:
+def _arguments_of(failure: Failure) -> Inputs | None:
     with Contained():  # the report has the reason
         return failure.recover().arguments
     return None

@@ -14,15 +14,58 @@ from nanguard._diagnosis import investigate
 from nanguard._failure import Failure
 from nanguard._options import Options
 from nanguard._program import source_lines
-from nanguard._runners.call import Call
+from nanguard._runners.call import Call, LeafTypes
 from nanguard._trouble import Contained
 
 _CALLS_TO_DECIDE = 2
 _MOST_CALLS = 16
 
 
-def with_inf_on_purpose(
-    options: Options, failure: Failure, step: int | None, were_finite: Collection[str]
+class Learner:
+    """What one guard has seen of its function's calls."""
+
+    def __init__(self) -> None:
+        self.feedback = Feedback()
+        self._rejections: Rejections | None = None
+        self._were_finite: set[str] = set()
+        self._last_finite: LeafTypes = ()
+
+    def note_call(self, call: Call) -> None:
+        self.feedback.note(call)
+        self._rejections = self._rejections or Rejections(call)
+
+    def note_healthy(self, call: Call) -> None:
+        if call.checked is not self._last_finite:
+            self._last_finite = call.checked
+            self._were_finite.update(path for path, _ in call.checked)
+
+    def review(
+        self, failure: Failure, call: Call, options: Options
+    ) -> tuple[Failure | None, Options]:
+        """The failure without what is meant, if anything is left; and the options from now on."""
+        if options.in_library:
+            with Contained():
+                if not failure.recover().trace().is_users_concern:
+                    return None, options
+        if not any(array.nan for array in failure.arrays):
+            failure = failure.recounted()
+        failure = dataclasses.replace(failure, may_have_state=self.feedback.is_possible)
+        learnt = self._rejections.ignored(options, failure) if self._rejections else options
+        if learnt is options:
+            learnt = _with_inf_on_purpose(options, failure, self._were_finite)
+        checked = (x for x in failure.arrays if not naming.matches(x.path, learnt.ignore))
+        arrays = tuple(filter(learnt.selection.is_violated_by, checked))
+        if not failure.arrays or arrays or failure.boundary is not None:
+            return dataclasses.replace(failure, arrays=arrays), learnt
+        if call.skips_itself and call.lag:  # too late to take that back
+            return failure, learnt
+        if call.skips_itself:
+            call.result = call.result_with(dict(call.outputs_again(failure.recover)))
+        return None, learnt
+
+
+def _with_inf_on_purpose(
+    options: Options, failure: Failure, were_finite: Collection[str]
 ) -> Options:
     """The options, with Inf allowed in the bad leaves where no arithmetic made it.
 
@@ -38,7 +81,7 @@ def with_inf_on_purpose(
         return options
     message = f"{', '.join(legal[:3])} of {options.name} holds an Inf that no arithmetic made. "
     message += "It is screened for NaN only from now on."
-    options.emit("nanguard.warning", message, step=step, kind="inf_allowed", leaves=legal)
+    options.emit("nanguard.warning", message, step=failure.step, kind="inf_allowed", leaves=legal)
     return dataclasses.replace(options, allow_inf=(*(options.allow_inf or ()), *legal))
 
 
@@ -63,7 +106,7 @@ class Rejections:
         file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
         return cls.__name__.endswith("Info") and source_lines.is_installed_file(file)
 
-    def ignored(self, options: Options, failure: Failure, step: int | None) -> Options:
+    def ignored(self, options: Options, failure: Failure) -> Options:
         """The options without those leaves, if they are the only bad ones."""
         paths = [array.path for array in failure.arrays]
         are_metrics = all(not a.shape and "loss" not in a.path.lower() for a in failure.arrays)
@@ -80,7 +123,7 @@ class Rejections:
             return options
         message = f"{', '.join(paths[:3])} of {options.name} holds NaN or Inf from {what}. "
         message += "It is not checked from now on."
-        options.emit("nanguard.warning", message, step=step, kind="unchecked", leaves=paths)
+        options.emit("nanguard.warning", message, step=failure.step, kind="unchecked", leaves=paths)
         return dataclasses.replace(options, ignore=(*options.ignore, *paths))
 
 
