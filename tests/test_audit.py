@@ -70,3 +70,29 @@ def test_shard_map_and_the_backward_pass():
 def test_an_untraceable_function_is_refused():
     with pytest.raises(nanguard.NanguardError, match="cannot trace"):
         nanguard.audit(np.asarray, GOOD)
+
+
+def test_layers_that_share_a_line_are_listed_apart():
+    def layers(x):
+        for name, factor in (("first", 2), ("second", 300), ("third", 0.5)):
+            with jax.named_scope(name):
+                x = x * factor
+        return x
+
+    audit = nanguard.audit(layers, np.float16([1, 100]))
+    assert [line.scope for line in audit.lines] == ["second", "third", "first"]
+    assert "second" in str(audit).splitlines()[3]
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_updates_that_round_away_come_first(in_loop):
+    def update(w, g):
+        large = jnp.exp(g.astype(jnp.float32) + 50)
+        return w - 1e-4 * g, large  # culprit
+
+    def looped(w, g):
+        return jax.lax.scan(update, w, g[None])
+
+    w, g = jnp.bfloat16([1, 1, 1, 0]), jnp.bfloat16([1, 1, 0, 1])
+    worst = nanguard.audit(looped if in_loop else update, w, g).lines[0]
+    assert worst.source.endswith("# culprit") and worst.rounded_away == 0.5

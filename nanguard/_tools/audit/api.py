@@ -1,4 +1,4 @@
-"""`audit`: runs a step once, and groups what its operations did by source line."""
+"""`audit`: runs a step once, and groups what its operations did by source line and scope."""
 
 import collections
 import math
@@ -23,6 +23,9 @@ from nanguard.report import ArraySummary, Frame
 _NARROW = ("float16", "float8_e5m2", "float8_e4m3fn")  # widest range first
 _TIGHT_HEADROOM = 16
 _NOTABLE_UNDERFLOW = 0.01
+_NOTABLE_LOSS = (
+    0.25  # in a narrow dtype. In float32 it is mostly an epsilon, which is meant to be lost
+)
 
 
 @hides_frames
@@ -53,7 +56,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
     for op, reading in readings.items():
         if reading.elements:
             frame = op.site.user_frame or Frame()
-            by_line[frame.file, frame.line, op.backward][op] = reading
+            by_line[frame.file, frame.line, op.site.scope, op.backward][op] = reading
     return Audit(
         function=options.name,
         outputs_finite=not bad,
@@ -71,6 +74,7 @@ def _line(readings: dict[Op, Reading]) -> AuditLine:
         file=frame.file if frame else None,
         line=frame.line if frame else None,
         source=source_lines.source_line(frame) if frame else None,
+        scope=worst.site.scope,
         phase="backward" if worst.backward else "forward",
         primitive=worst.name,
         dtype=str(_dtype(worst)),
@@ -79,6 +83,7 @@ def _line(readings: dict[Op, Reading]) -> AuditLine:
         absmax=absmax,
         headroom=min(_headroom(*pair) for pair in readings.items()),
         underflow=max(float(r.underflows / r.elements) for r in readings.values()),
+        rounded_away=max(float(r.rounded_away / r.elements) for r in readings.values()),
         would_overflow=tuple(
             name
             for name in _NARROW
@@ -90,6 +95,7 @@ def _line(readings: dict[Op, Reading]) -> AuditLine:
 def _badness(line: AuditLine) -> tuple[Any, ...]:
     """Births first; then lines near either end of their range; then the rest by headroom."""
     is_tight = line.headroom < _TIGHT_HEADROOM or line.underflow > _NOTABLE_UNDERFLOW
+    is_tight |= line.rounded_away > _NOTABLE_LOSS and jnp.dtype(line.dtype).itemsize < 4
     return not (line.nan or line.inf), not is_tight, line.headroom, -line.nan - line.inf
 
 

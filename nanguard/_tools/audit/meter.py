@@ -34,6 +34,7 @@ class Reading(NamedTuple):
     nan: Any = np.float32(0)
     inf: Any = np.float32(0)
     underflows: Any = np.float32(0)
+    rounded_away: Any = np.float32(0)
     cuts: Any = np.float32(0)  # for a loop: how often it was left because a NaN kept it going
     absmax: Any = np.float64(0)
 
@@ -174,7 +175,7 @@ def _read(
         wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
         exact = jaxprs.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
     floats = [x for x in results if is_inexact(x.value)]
-    settings = label, op.name in NEVER_ZERO, masks
+    settings = label, op.name, masks
     arrays = operands, floats, exact
     if not all(map(_is_readable_in_place, jax.tree.leaves(arrays))):
         return _compiled_measure(*arrays, *settings)
@@ -205,7 +206,7 @@ def _measure(
     results: list[Tagged],
     exact: Any,
     label: Any,
-    never_zero: bool,
+    primitive: str,
     masks: tuple[float, ...],
     xp: Any = jnp,
 ) -> Reading:
@@ -221,7 +222,7 @@ def _measure(
         counted = ~functools.reduce(operator.or_, map(is_mask, [value, *operands]))
         born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == label
         sources = [xp.isfinite(x) & (x != 0) for x in operands]
-        not_zero = functools.reduce(operator.and_, sources, np.bool_(never_zero))
+        not_zero = functools.reduce(operator.and_, sources, np.bool_(primitive in NEVER_ZERO))
         not_zero = not_zero if exact is None else exact != 0
         size = xp.where(counted & xp.isfinite(value), xp.abs(_wide(value)), 0).max(initial=0)
         reading = Reading(
@@ -229,10 +230,18 @@ def _measure(
             nan=count(born & xp.isnan(value)),
             inf=count(born & counted & xp.isinf(value)),
             underflows=count(counted & not_zero & (value == 0)),
+            rounded_away=count(counted & _lost_a_term(primitive, operands, value, xp)),
             absmax=size,
         )
         total = total.plus(reading, xp)
     return total
+
+
+def _lost_a_term(primitive: str, operands: list[Any], result: Any, xp: Any) -> Any:
+    if primitive not in ("add", "add_any", "sub"):
+        return np.False_
+    a, b = operands[0], -operands[1] if primitive == "sub" else operands[1]
+    return xp.isfinite(result) & (((result == a) & (b != 0)) | ((result == b) & (a != 0)))
 
 
 _compiled_measure = jax.jit(_measure, static_argnums=(4, 5))

@@ -7,12 +7,16 @@ from nanguard._render import strict_json, text
 from nanguard.report import Frame
 
 _LINES_SHOWN = 15
-_HEADINGS = ("line", "operation", "born", "absmax", "headroom", "underflow", "overflows in", "")
+_HEADINGS = (
+    *("line", "operation", "born", "absmax", "headroom"),
+    *("underflow", "rounded away", "overflows in", "scope", ""),
+)
+_LEFT_OUT_IF_EMPTY = ("rounded away", "scope")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AuditLine:
-    """The arithmetic of one source line, in one pass. Written masks are left out.
+    """The arithmetic of one source line, in one scope and one pass. Written masks are left out.
 
     Attributes:
         primitive: The line's worst operation; `dtype` is its result's.
@@ -20,6 +24,7 @@ class AuditLine:
         absmax: The largest finite magnitude.
         headroom: The factor by which the values can grow before one overflows; 0 if one did.
         underflow: The share of results that were flushed to zero, in the worst operation for that.
+        rounded_away: The share of additions in which a term that was not 0 changed nothing.
         would_overflow: The narrow dtypes that could not hold this line's values.
     """
 
@@ -35,6 +40,8 @@ class AuditLine:
     headroom: float
     underflow: float
     would_overflow: tuple[str, ...]
+    scope: str = ""
+    rounded_away: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,8 +64,12 @@ class Audit:
 
     def __str__(self) -> str:
         rows = [_HEADINGS, *map(_row, self.lines[:_LINES_SHOWN])]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        columns = zip(*rows, strict=True)
+        shown = [x for x in columns if x[0] not in _LEFT_OUT_IF_EMPTY or set(x[1:]) - {"-"}]
+        widths = [max(map(len, column)) for column in shown]
+        table = [
+            "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*shown, strict=True)
+        ]
         if len(self.lines) > _LINES_SHOWN:
             table.append(f"... and {len(self.lines) - _LINES_SHOWN} more (audit.lines)")
         return "\n".join([f"Audit of {self.function}: {self._verdict()}", "", *table])
@@ -85,6 +96,8 @@ def _row(line: AuditLine) -> tuple[str, ...]:
         f"{line.absmax:.3g}",
         f"{line.headroom:.3g}x",
         f"{line.underflow:.2%}" if line.underflow else "-",
+        f"{line.rounded_away:.2%}" if line.rounded_away else "-",
         line.would_overflow[0] if line.would_overflow else "-",
+        line.scope or "-",
         (line.source or "")[:60],
     )
