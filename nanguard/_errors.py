@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nanguard.report import Report
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+Stable = tuple[int | None, Inputs]
 
 
 class NanguardError(Exception):
@@ -33,6 +35,12 @@ class NumericalInstabilityException(NanguardError, FloatingPointError):
         super().__init__(str(report))
         self.report = report
         self.inputs = inputs
+        self._restore_stable: Callable[[], Stable | None] = lambda: None
+
+    @functools.cached_property
+    def stable(self) -> Stable | None:
+        """With `keep_stable`: the step and the `(args, kwargs)` of a call before the onset."""
+        return self._restore_stable()  # only now does it take room on the device
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.report,)  # inputs may be huge, and live on a device

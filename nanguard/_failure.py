@@ -3,10 +3,13 @@
 import dataclasses
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nanguard._arrays.naming import NamedLeaves
-from nanguard._errors import Inputs
+from nanguard._arrays.scalars import Spike
+from nanguard._errors import Inputs, Stable
 from nanguard._program.trace import Trace
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
@@ -21,8 +24,8 @@ class Replay:
         load: Gives `inputs` and `arguments`. It may keep them, or fetch them from the host anew.
         trace: Gives the call's program, or raises `CannotReplay`.
         inputs_are_exact: False if donated inputs were rebuilt, and came out a little different.
-        rerun: Runs the compiled step itself with some inputs replaced, by path, and says whether
-            it is finite. None if that would do something twice, such as print.
+        rerun: Runs the compiled step itself with some inputs replaced, by path, and gives its
+            screen. None if that would do something twice, such as print.
         devices: Where `rerun` runs.
     """
 
@@ -30,7 +33,7 @@ class Replay:
     load: Callable[[], tuple[NamedLeaves, Inputs | None]]
     trace: Callable[[], Trace]
     inputs_are_exact: bool = True
-    rerun: Callable[[Mapping[str, Any]], bool] | None = None
+    rerun: Callable[[Mapping[str, Any]], np.ndarray] | None = None
     devices: str = ""
 
     @property
@@ -46,6 +49,16 @@ class Replay:
     @property
     def values(self) -> list[Any]:
         return [leaf for _, leaf in self.inputs]
+
+
+class Rise(NamedTuple):
+    """A scalar or a leaf that ran away: its size before the `onset`, and at the `last_step`."""
+
+    path: str
+    onset: int
+    before: float
+    last_step: int
+    after: float
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,7 +77,11 @@ class Failure:
         assertion: For a failed `check`, its values as text.
         bad_inputs: The arguments that were already bad. They help to tell faults apart.
         history: For `Report.history`.
-        why_not_skipped: With `on_error="skip"`, why the old state could not be put back.
+        rise: What ran away first in the calls before this one.
+        spike: Set if everything is finite, and a scalar is too high.
+        stable: With `keep_stable`, gives a call from before the onset.
+        rolled_back_to: The step whose state a rollback has handed back.
+        why_not_skipped: With "skip" or "rollback", why the old state could not be put back.
         may_have_state: False if the switch has seen that no result comes back as an argument.
         was_raised: The step gave no results, because `equinox.error_if` stopped it.
     """
@@ -81,6 +98,10 @@ class Failure:
     assertion: str | None = None
     bad_inputs: tuple[str, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    rise: Rise | None = None
+    spike: Spike | None = None
+    stable: Callable[[], Stable] | None = None
+    rolled_back_to: int | None = None
     why_not_skipped: str | None = None
     may_have_state: bool = True
     was_raised: bool = False

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from nanguard import _settings
@@ -21,6 +20,8 @@ from nanguard._events.logs import Logger
 from nanguard._program import boundaries
 from nanguard._trouble import warn
 from nanguard.report import Report
+
+_Policy = Literal["raise", "warn", "skip", "rollback", "debug"]
 
 
 def _option(default: Any, accepts: Callable[[Any], object], expected: str, **more: Any) -> Any:
@@ -70,7 +71,7 @@ class Keywords:
     """What users may pass. `watch` takes its signature from here, and says what each means."""
 
     name: str | None = _option(None, _are_strings, "a string")
-    on_error: Literal["raise", "warn", "skip", "debug"] | Callable[[Report], object] = _option(
+    on_error: _Policy | Callable[[Report], object] = _option(
         "raise",
         _is_policy,
         f"one of {_settings.POLICIES}, or a function of the report",
@@ -99,6 +100,8 @@ class Keywords:
         tidy=files.path_or_url,
     )
     history: int = _count(0, variable=_settings.HISTORY)
+    spikes: Sequence[str] = _strings((), variable=_settings.SPIKES)
+    keep_stable: bool = _choice(False, True)
     diagnose_timeout: float = _option(
         120,
         lambda value: value is None or (isinstance(value, int | float) and value >= 0),
@@ -134,6 +137,15 @@ class Options(Keywords):
     def stops(self) -> bool:
         return self.on_error in ("raise", "debug")
 
+    @property
+    def restores(self) -> bool:
+        """Whether a bad step hands back an older state."""
+        return self.on_error in ("skip", "rollback")
+
+    @functools.cached_property
+    def keeps_stable(self) -> bool:
+        return self.keep_stable or self.on_error == "rollback"
+
     def named_after(self, fn: object) -> "Options":
         return dataclasses.replace(self, name=self.name or naming.name_of(fn))
 
@@ -151,7 +163,8 @@ class Options(Keywords):
         """What `step=` gives, or raises, for these arguments."""
         try:
             answer = self.step(*arguments[0], **arguments[1]) if self.step else None
-            return jnp.copy(answer) if isinstance(answer, jax.Array) else answer  # if donated
+            is_array = isinstance(answer, jax.Array | np.ndarray)
+            return answer.copy() if is_array else answer  # type: ignore[union-attr]  # if donated
         except Exception as error:
             return error
 
@@ -184,7 +197,7 @@ def parse(given: Mapping[str, Any]) -> Options:
         else:
             raise UsageError(f"{key}={value!r} is not valid. Use {declared['expected']}.")
     options = Options(
-        **values, must_match=tuple(sorted(given.keys() & {"ignore", "allow_inf", "at"}))
+        **values, must_match=tuple(sorted(given.keys() & {"ignore", "allow_inf", "at", "spikes"}))
     )
     _refuse_conflicts(options)
     return options
@@ -193,8 +206,9 @@ def parse(given: Mapping[str, Any]) -> Options:
 def _refuse_conflicts(options: Options) -> None:
     for selector in options.at:
         boundaries.validate(selector)
-    skips = options.on_error == "skip"
-    if skips and options.keep_inputs is False:
+    if options.on_error == "skip" and options.keep_inputs is False:
         raise UsageError('on_error="skip" returns the inputs, so it needs keep_inputs="auto".')
-    if options.state is not None and not skips:
-        raise UsageError('state= says what on_error="skip" restores. Pass that too, or drop it.')
+    if options.state is not None and not options.restores:
+        raise UsageError(
+            'state= says what on_error="skip" or "rollback" restores. Pass one too, or drop it.'
+        )

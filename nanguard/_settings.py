@@ -12,7 +12,7 @@ from nanguard._trouble import warn
 _T = TypeVar("_T")
 
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
-POLICIES = ("raise", "warn", "skip", "debug")
+POLICIES = ("raise", "warn", "skip", "rollback", "debug")
 BOUNDARY = re.compile(r"inputs|ops|op:.+|scope:.+")
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
@@ -119,7 +119,7 @@ ON_ERROR = Setting(
     "policy",
     _policy,
     "raise",
-    "The default for `on_error`: raise, warn, skip or debug.",
+    "The default for `on_error`: raise, warn, skip, rollback or debug.",
 )
 LAG = Setting(
     "NANGUARD_LAG", "number", _count, 0, "The default for `lag`: how many calls late to look."
@@ -129,6 +129,9 @@ HISTORY = Setting(
 )
 AT: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_AT", "boundaries", _boundaries, (), "The default for `at`: boundaries to check too."
+)
+SPIKES: Setting[tuple[str, ...]] = Setting(
+    "NANGUARD_SPIKES", "globs", _globs, (), "The default for `spikes`: scalars that may not spike."
 )
 IGNORE: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_IGNORE", "globs", _globs, (), "The default for `ignore`: leaves that are not checked."

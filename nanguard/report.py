@@ -13,6 +13,7 @@ from nanguard._render import page, strict_json, text
 __all__ = [
     "ArraySummary",
     "Frame",
+    "GrowthStage",
     "LibraryFrame",
     "Origin",
     "Report",
@@ -117,6 +118,21 @@ class TrailStep:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class GrowthStage:
+    """A place on the large values' way to an overflow: an argument, an operation, or a constant.
+
+    `absmax` is the magnitude there of the largest value that fed the next stage.
+    """
+
+    input: str | None = None
+    primitive: str | None = None
+    file: str | None = None
+    line: int | None = None
+    scope: str = ""
+    absmax: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class WhatIf:
     """A change to the failing call that diagnosis really ran, and whether that was finite."""
 
@@ -137,6 +153,8 @@ class Report:
     verdict: str = "undiagnosed"
     reason: str | None = None
     cause: str = "unknown"
+    onset: int | None = None
+    growth: tuple[GrowthStage, ...] = ()
     hint: str | None = None
     what_ifs: tuple[WhatIf, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)

@@ -2,11 +2,16 @@
 
 import collections
 import datetime
+import functools
 import json
+import math
 import os
+import re
 import secrets
 import textwrap
+import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from nanguard._errors import UsageError, import_extra
@@ -18,17 +23,20 @@ from nanguard.report import Report
 __all__ = ["JsonLines", "Prometheus", "TensorBoard", "Wandb"]
 
 _COUNTS = {
-    "failures": "Steps that gave NaN or Inf, skipped or not.",
+    "failures": "Steps that gave NaN, Inf or a spike, skipped or not.",
     "skipped": "Steps that were skipped.",
+    "rollbacks": "Steps after which an earlier state was handed back.",
     "warnings": "Early warnings of a leaf that is growing toward overflow.",
 }
 _LEVELS = {
     "absmax": "The largest magnitude in any checked leaf. Needs history=.",
     "limit_share": "The largest share of its dtype's limit that a leaf uses. Needs history=.",
 }
-_CAUSES = "Steps that gave NaN or Inf, by the cause in their report."
+_CAUSES = "Bad steps, by the cause in their report."
 
-_MOST_WAITING = 10_000
+_REPORTS = ("nanguard.failure", "nanguard.skipped", "nanguard.rolled_back")
+_LEAF_STEP = "nanguard/leaf_step"
+_MOST_WAITING, _MOST_SIZES = 10_000, 1000
 
 _metrics_by_registry: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -56,14 +64,21 @@ class TensorBoard:
         self._totals = _Totals()
 
     def __call__(self, event: Event) -> None:
-        prefix, totals = _prefix(event), self._totals.after(event)
+        prefix, totals = _prefix(event["function"]), self._totals.after(event)
         summaries = [self._summary.scalar(f"{prefix}/{name}", totals[name]) for name in totals]
         if text := _text(event):
             code_block = textwrap.indent(text, "    ")  # or it would be read as Markdown
             summaries.append(self._summary.text(f"{prefix}/report", code_block))
-        when = {"step": event["step"] or 0, "wall_time": _timestamp(event)}
+        self._write(summaries, event["step"] or 0, _timestamp(event))
+
+    def _chart(self, function: str, step: int, paths: Sequence[str], sizes: Any) -> None:
+        points = _points(function, paths, sizes).items()
+        self._write([self._summary.scalar(*point) for point in points], step, time.time())
+
+    def _write(self, summaries: list[Any], step: int, wall_time: float) -> None:
         for summary in summaries:
-            self._writer.write_event(self._files.event_pb2.Event(summary=summary, **when))
+            event = self._files.event_pb2.Event(summary=summary, step=step, wall_time=wall_time)
+            self._writer.write_event(event)
         self._writer.flush()
 
 
@@ -81,14 +96,17 @@ class Wandb:
         self._run = run
         self._totals = _Totals()
         self._waiting: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_WAITING)
+        self._sizes: collections.deque[dict[str, float]] = collections.deque(maxlen=_MOST_SIZES)
         self._taken_step: int | None = None  # the W&B step that holds the latest failure
+        self._charted_step: int | None = None  # and the one that holds the latest sizes
+        self._charted: set[str] = set()
         run.define_metric("nanguard/*", step_metric="nanguard/step")
         with Contained("cannot give each failure its own point in W&B"):
             sdk = import_extra("wandb.sdk.wandb_run", "wandb")
             run._teardown_hooks.append(sdk.TeardownHook(self._finish, sdk.TeardownStage.EARLY))
 
     def __call__(self, event: Event) -> None:
-        prefix = _prefix(event)
+        prefix = _prefix(event["function"])
         for one in _one_for_each_step(event):
             row = {f"{prefix}/{name}": value for name, value in self._totals.after(one).items()}
             row["nanguard/step"] = one["step"] or 0
@@ -102,12 +120,25 @@ class Wandb:
         if text := _text(event):
             self._run.summary[f"{prefix}/report"] = text
 
+    def _chart(self, function: str, step: int, paths: Sequence[str], sizes: Any) -> None:
+        """Against an axis of their own, so that they can share a W&B step with a failure."""
+        self._sizes.append(row := _points(function, paths, sizes) | {_LEAF_STEP: step})
+        for name in row.keys() - self._charted:  # by name, which outranks the glob for the counts
+            self._run.define_metric(name, None if name == _LEAF_STEP else _LEAF_STEP)
+        self._charted.update(row)
+        is_shared = self._run.settings.mode == "shared"
+        if (own := 0 if is_shared else self._run.step) != self._charted_step or is_shared:
+            self._charted_step = own
+            self._run.log(self._sizes.pop(), commit=is_shared)
+            self._sizes.clear()  # the chart keeps up with the run, at the user's own pace
+
     def _finish(self) -> None:
         delivery.flush()
         with Contained("could not write its last points to W&B"):
-            while self._waiting:
+            while queues := [queue for queue in (self._waiting, self._sizes) if queue]:
                 self._run.log({}, commit=True)
-                self._run.log(self._waiting.popleft(), commit=False)
+                for queue in queues:
+                    self._run.log(queue.popleft(), commit=False)
 
 
 class Prometheus:
@@ -167,10 +198,11 @@ def _one_for_each_step(event: Event) -> list[Event]:
 
 def _counts(event: Event) -> dict[str, int]:
     kind = event["event"].removeprefix("nanguard.")
-    failures = event["count"] if kind == "repeated" else int(kind in ("failure", "skipped"))
+    failures = event["count"] if kind == "repeated" else int(event["event"] in _REPORTS)
     return {
         "failures": failures,
         "skipped": failures if kind == "skipped" or event.get("skipped") is True else 0,
+        "rollbacks": int(kind == "rolled_back"),
         "warnings": int(kind == "warning" and event.get("kind") == "growth"),
     }
 
@@ -182,7 +214,7 @@ def _levels(event: Event) -> dict[str, float]:
 
 
 def _text(event: Event) -> str | None:
-    if event["event"] in ("nanguard.failure", "nanguard.skipped"):
+    if event["event"] in _REPORTS:
         return str(Report.from_dict(event))
     return event["message"] if event["event"] == "nanguard.warning" else None
 
@@ -191,5 +223,23 @@ def _timestamp(event: Event) -> float:
     return datetime.datetime.fromisoformat(event["time"]).timestamp()
 
 
-def _prefix(event: Event) -> str:
-    return f"nanguard/{files.safe_name(event['function'])}"
+def _prefix(function: str) -> str:
+    return f"nanguard/{files.safe_name(function)}"
+
+
+def _points(function: str, paths: Sequence[str], sizes: Any) -> dict[str, float]:
+    """Each leaf's finite sizes, by the name of their chart."""
+    return {
+        f"{_prefix(function)}/{measure}/{name}": float(size)
+        for name, row in zip(_chart_names(tuple(paths)), sizes, strict=True)
+        for measure, size in zip(("leaf_absmax", "leaf_rms"), row, strict=True)
+        if math.isfinite(size)
+    }
+
+
+@functools.lru_cache(maxsize=16)
+def _chart_names(paths: tuple[str, ...]) -> list[str]:
+    """`return[0]['w']` as `return.0.w`. A number tells apart those that would be alike."""
+    names = [".".join(re.findall(r"[\w-]+", path)) for path in paths]
+    counts = collections.Counter(names)
+    return [f"{name}-{i}" if counts[name] > 1 else name for i, name in enumerate(names)]

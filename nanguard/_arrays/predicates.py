@@ -74,6 +74,12 @@ def is_on_device(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
 
 
+def in_device_memory(value: Any) -> Any:
+    """For use inside a program, on a value that it may have offloaded to the host."""
+    is_offloaded = jax.typeof(value).memory_space != jax.memory.Space.Device
+    return jax.device_put(value, jax.memory.Space.Device) if is_offloaded else value
+
+
 def copy_of(leaf: Any) -> Any:
     """A copy that may be donated or written to, in the same place and layout."""
     if is_on_device(leaf) and not leaf.is_deleted():

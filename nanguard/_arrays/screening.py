@@ -18,13 +18,15 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays import naming, statistics
-from nanguard._arrays.predicates import is_deleted, is_inexact, raw
+from nanguard._arrays.predicates import in_device_memory, is_deleted, is_inexact, raw
 from nanguard.report import ArraySummary
 
-Screen = jax.Array | np.ndarray  # uint32[2]
+Screen = jax.Array | np.ndarray  # uint32[2], and then any `scalars`
 Check = Literal["finite", "not NaN", "nothing"]
 
 TRIPPED = np.array([1 << 31, 0], np.uint32)  # for a failure that is in no result
+SPIKE = 1 << 30
+HEAD_BYTES = TRIPPED.nbytes
 
 # Small leaves of one type are merged elementwise and reduced once, which saves kernels.
 _GROUP_SIZE = 64
@@ -58,7 +60,7 @@ class Selection:
     def screen(self, leaves: Iterable[tuple[Any, Any]], *, barrier: bool = True) -> jax.Array:
         """Leaves that are not checked count towards the checksum alone."""
         named = [(path, leaf) for path, leaf in leaves if not _is_unreduced(leaf)]
-        return screen([x for _, x in named], [self._check(*leaf) for leaf in named], barrier)
+        return screen([x for _, x in named], [self.check_for(*leaf) for leaf in named], barrier)
 
     def passes(self, leaves: Iterable[tuple[Any, Any]]) -> bool:
         return passes(self.screen_in_place(self.select(leaves)))
@@ -77,21 +79,38 @@ class Selection:
         by_devices: dict[object, list[tuple[jax.Array, Check]]] = {}
         screens: list[Screen] = []
         for path, leaf in leaves:
-            if is_deleted(leaf):
-                continue
-            if isinstance(leaf, jax.Array) and leaf.sharding.memory_kind != "pinned_host":
-                place = getattr(leaf.sharding, "mesh", leaf.sharding)
-                by_devices.setdefault(place, []).append((leaf, self._check(path, leaf)))
-            elif isinstance(leaf, _CONCRETE) and self.checks(path, leaf):
+            if (place := place_of(leaf)) is not None:
+                by_devices.setdefault(place, []).append((leaf, self.check_for(path, leaf)))
+            elif is_concrete(leaf) and self.checks(path, leaf):
                 bad = np.isnan(leaf) if self.allows_inf(path) else ~np.isfinite(leaf)
                 screens += [TRIPPED] if bad.any() else []
-        with jax.debug_nans(False), jax.debug_infs(False), jax.set_mesh(None):
+        if not by_devices:
+            return screens
+        with for_own_program():
             return screens + [_compiled(*zip(*group, strict=True)) for group in by_devices.values()]
 
-    def _check(self, path: str, leaf: Any) -> Check:
+    def check_for(self, path: str, leaf: Any) -> Check:
         if not self.checks(path, leaf):
             return "nothing"
         return "not NaN" if self.allows_inf(path) else "finite"
+
+
+def is_concrete(leaf: Any) -> bool:
+    return isinstance(leaf, _CONCRETE) and not is_deleted(leaf)
+
+
+def place_of(leaf: Any) -> object:
+    """Equal for arrays that one program can take. None for what is not on a device."""
+    if not isinstance(leaf, jax.Array) or is_deleted(leaf):
+        return None
+    is_on_host = leaf.sharding.memory_kind == "pinned_host"
+    return None if is_on_host else getattr(leaf.sharding, "mesh", leaf.sharding)
+
+
+@contextlib.contextmanager
+def for_own_program() -> Iterator[None]:
+    with jax.debug_nans(False), jax.debug_infs(False), jax.set_mesh(None):
+        yield
 
 
 def _is_unreduced(leaf: Any) -> bool:
@@ -117,7 +136,7 @@ def screen(leaves: Sequence[Any], checks: Sequence[Check], barrier: bool = True)
     ]
     if not reduced:
         return jnp.zeros(2, np.uint32)
-    flags = [lax.shift_left(bad, np.uint32(i % 31)) for i, (bad, _) in enumerate(reduced)]
+    flags = [lax.shift_left(bad, np.uint32(i % 30)) for i, (bad, _) in enumerate(reduced)]
     checksum = functools.reduce(lax.add, [checksum for _, checksum in reduced])
     return jnp.stack([functools.reduce(lax.bitwise_or, flags), checksum])
 
@@ -125,7 +144,7 @@ def screen(leaves: Sequence[Any], checks: Sequence[Check], barrier: bool = True)
 @functools.partial(jax.jit, static_argnums=1)
 def fails(x: jax.Array, allow_inf: bool) -> jax.Array:
     """The screen's verdict on one value, for less to compile."""
-    x = lax.stop_gradient(x)
+    x = lax.stop_gradient(in_device_memory(x))
     if x.dtype.itemsize < 4:
         x = lax.optimization_barrier(x).astype(jnp.float32)
     return (jnp.isnan(x) if allow_inf else ~jnp.isfinite(x)).any()
@@ -186,6 +205,15 @@ def _is_cpu_only() -> bool:
 
 def passes(screens: Iterable[Screen]) -> bool:
     return not any(read(screen).item(0) for screen in screens)
+
+
+def is_finite(screen: Screen) -> bool:
+    return not read(screen).item(0) & ~SPIKE
+
+
+def heads(screens: Iterable[Screen]) -> set[tuple[int, int]]:
+    """The flags and checksums."""
+    return {(read(screen).item(0), read(screen).item(1)) for screen in screens} - {(0, 0)}
 
 
 class Reader:

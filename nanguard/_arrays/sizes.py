@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nanguard._arrays.predicates import in_device_memory
+
 _SMALL, _LARGE = 1 << 14, 1 << 17
 
 
@@ -18,7 +20,7 @@ def measure(leaves: Sequence[Any]) -> jax.Array:
         groups.setdefault(jax.typeof(leaf) if jnp.size(leaf) <= _SMALL else i, []).append(i)
     if not groups:
         return jnp.zeros((0, 2))
-    leaves = lax.optimization_barrier(list(leaves))  # as for the screen
+    leaves = lax.optimization_barrier(list(map(in_device_memory, leaves)))  # as for the screen
     rows = [
         jax.vmap(_measure)(jnp.stack([leaves[i] for i in group]))
         if group[1:]

@@ -1,4 +1,4 @@
-"""For `on_error="skip"`: which outputs are the state, and which inputs they replace."""
+"""For a skip or a rollback: which outputs are the state, and which inputs they replace."""
 
 import collections
 import re
@@ -141,14 +141,14 @@ def _infer(
     ]
     if not (pairs or in_place):
         raise UsageError(
-            'on_error="skip" found no result with the structure of an argument, so it has no state '
+            "nanguard found no result with the structure of an argument, so it has no state "
             "to restore. Return the state, or name it: state={'<argument>': 'return[0]'}."
         )
     several = any(len(arguments[s]) > 1 or len(found) > 1 for s, found in results.items())
     might_be_loss = (len(pairs) > 1 or in_place) and (("", (), "float"),) in results
     if several or might_be_loss:
         raise UsageError(
-            'on_error="skip" cannot tell which results are the state. Check this guess, remove '
+            "nanguard cannot tell which results are the state. Check this guess, remove "
             f"what is not state, and pass it: state={dict(pairs)!r}"
         )
     return pairs

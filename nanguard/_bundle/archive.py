@@ -47,6 +47,7 @@ class Manifest(TypedDict, total=False):
     inputs: list[tuple[str, int]]
     operands: list[tuple[str, int]]
     arguments: dict[str, Any]
+    stable: dict[str, Any]
     jaxpr: str
     program: dict[str, Any]
 

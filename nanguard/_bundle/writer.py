@@ -12,7 +12,7 @@ from nanguard._arrays.predicates import read_refs
 from nanguard._arrays.screening import undisturbed
 from nanguard._bundle import archive, arrays, exported, trees
 from nanguard._bundle.archive import Manifest
-from nanguard._errors import BundleError
+from nanguard._errors import BundleError, Stable
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
 from nanguard._program import boundaries, listing, probes
@@ -26,7 +26,9 @@ def save(failure: Failure, options: Options, report: Report, operands: Sequence[
     """Return the bundle's path, or None. Whatever goes wrong here costs only the bundle."""
     if options.bundle_dir is not None:
         with Contained(f"wrote no bundle to {options.bundle_dir}"), undisturbed():
-            manifest, blobs = _Contents(failure.recover, options).collect(report, operands)
+            manifest, blobs = _Contents(failure.recover, failure.stable, options).collect(
+                report, operands
+            )
             return archive.write(str(options.bundle_dir), report.function, manifest, blobs)
     return None
 
@@ -36,6 +38,7 @@ class _Contents:
     """Gathers a bundle's parts. An array that several of them hold is stored once."""
 
     recover: Callable[[], Replay]
+    stable: Callable[[], Stable] | None
     options: Options
     leaves: list[Any] = dataclasses.field(default_factory=list)
     positions: dict[int, int] = dataclasses.field(default_factory=dict)
@@ -61,6 +64,8 @@ class _Contents:
             "jaxpr": self.add_jaxpr,
             "program": self.add_program,
         }
+        if self.stable is not None:  # last, so that it takes only the room that is left
+            parts["stable"] = self.add_stable
         for part, add in parts.items():
             kept = len(self.leaves)
             with Contained() as adding:
@@ -93,6 +98,13 @@ class _Contents:
         leaves = read_refs(naming.argument_leaves(fn, *arguments))
         numbers = [leaf for leaf in leaves if id(leaf[1]) in self.positions]
         return {"tree": tree, "leaves": self.add_named(numbers)}
+
+    def add_stable(self) -> dict[str, Any]:
+        assert self.stable is not None
+        step, arguments = self.stable()
+        tree = trees.Writer(self.add_array, naming.globals_of(self.recover().fn)).node(arguments)
+        self.require_room(len(self.blobs.get("step.jaxexport", b"")))
+        return {"step": step, "tree": tree}
 
     def add_jaxpr(self) -> str:
         trace = self.recover().trace()

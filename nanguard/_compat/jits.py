@@ -11,6 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace
 from jax.extend.core.primitives import jit_p
 
 from nanguard._compat import jaxprs, private
+from nanguard._errors import CannotReplay
 
 Jitted = Any  # JAX gives the type of a jitted function no public name
 
@@ -66,15 +67,38 @@ def settings_of(jitted: Jitted) -> JitSettings:
     return JitSettings(*(tuple(getattr(_info(jitted), name)) for name in JitSettings._fields))
 
 
-def with_extra_result(jitted: Jitted, fn: Callable[..., tuple[Any, Any]]) -> Jitted:
-    """Jit `fn` with all of `jitted`'s settings; `fn` returns `(that result, anything else)`."""
+def with_extra_result(
+    jitted: Jitted, fn: Callable[..., tuple[Any, Any]], *, extra_argument: bool = False
+) -> Jitted:
+    """Jit `fn` with all of `jitted`'s settings; `fn` returns `(that result, anything else)`.
+
+    An `extra_argument` comes before `jitted`'s own.
+    """
     info, changes = _info(jitted), dict[str, Any]()
     unset = {"out_shardings": private("sharding_impls.UNSPECIFIED"), "out_layouts": None}
     for kind in unset:
         given = getattr(info, f"{kind}_treedef").unflatten(getattr(info, f"{kind}_leaves"))
         leaves, treedef = private("tree_util.none_leaf_registry").flatten((given, unset[kind]))
         changes |= {f"{kind}_leaves": tuple(leaves), f"{kind}_treedef": treedef}
+    if extra_argument:
+        changes |= _shifted_by_one(info)
     return private("pjit._cpp_pjit")(fn, info._replace(**changes))
+
+
+def _shifted_by_one(info: Any) -> dict[str, Any]:
+    changes: dict[str, Any] = {"fun_signature": None}
+    for kind in ("static_argnums", "donate_argnums"):
+        changes[kind] = tuple(i + (i >= 0) for i in getattr(info, kind))
+    unset = {"in_shardings": private("sharding_impls.UNSPECIFIED"), "in_layouts": None}
+    for kind in unset:
+        given = getattr(info, f"{kind}_treedef").unflatten(getattr(info, f"{kind}_leaves"))
+        if isinstance(given, tuple | list):
+            given = (unset[kind], *given)
+        elif given is not unset[kind] and not getattr(given, "is_fully_replicated", given is None):
+            raise CannotReplay("with spikes=, in_shardings needs one entry for each argument")
+        leaves, treedef = private("tree_util.none_leaf_registry").flatten(given)
+        changes |= {f"{kind}_leaves": tuple(leaves), f"{kind}_treedef": treedef}
+    return changes
 
 
 def has_effects(compiled: Any) -> bool:

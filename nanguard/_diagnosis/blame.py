@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from nanguard._arrays import screening
 from nanguard._arrays.screening import Selection, undisturbed
-from nanguard._diagnosis import causes, fusion, hints, kernels, origin, trail
+from nanguard._diagnosis import causes, fusion, growth, hints, kernels, origin, trail
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.evidence import Evidence
+from nanguard._diagnosis.growth import Growth
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import ReturnsConstant, Search
@@ -32,6 +34,8 @@ class Finding:
     hint: str | None = None
     birth: Birth | None = None
     cause: str = "unknown"
+    growth: Growth = dataclasses.field(default_factory=Growth)
+    onset: int | None = None
     is_given: bool = False  # the bad value was written, or came in; no arithmetic made it
     could_be_meant: bool = False  # such as padding, or the log of a weight that is 0
     was_interrupted: bool = False
@@ -70,7 +74,7 @@ def explain(find: Callable[[], Finding]) -> Finding:
 def is_finite_with(replay: Replay, selection: Selection, replacements: Mapping[str, Any]) -> bool:
     """Run the call again with some inputs replaced, by path, and no effects."""
     if replay.rerun is not None:
-        return replay.rerun(replacements)
+        return screening.is_finite(replay.rerun(replacements))
     trace = replay.trace()
     inputs = [replacements.get(path, leaf) for path, leaf in replay.inputs]
     return selection.passes(
@@ -85,7 +89,11 @@ def confirm_repeatable(replay: Replay, selection: Selection) -> None:
             "the donated inputs could not be rebuilt exactly, and the step is finite on the "
             "rebuilt ones. Pass keep_inputs=True"
         )
-    if replay.inputs_are_exact and replay.rerun is not None and replay.rerun({}):
+    if (
+        replay.inputs_are_exact
+        and replay.rerun is not None
+        and is_finite_with(replay, selection, {})
+    ):
         raise NotReproducible(
             f"the same step on the same inputs was finite when run again on {replay.devices}"
         )
@@ -173,6 +181,10 @@ def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
                 found = dataclasses.replace(found, origin=wrapped, trail=steps, birth=wrap)
             found = dataclasses.replace(found, hint=hints.explain(cause, evidence))
             found = dataclasses.replace(found, could_be_meant=hints.could_be_meant(cause, evidence))
+            if cause == "overflow":
+                grown = growth.follow(evidence)
+                hint = f"{found.hint} {grown.sentence}".strip()
+                found = dataclasses.replace(found, growth=grown, hint=hint)
     except KeyboardInterrupt:
         return dataclasses.replace(found, was_interrupted=True)
     return found

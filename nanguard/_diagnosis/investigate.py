@@ -9,9 +9,10 @@ import jaxlib
 
 from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_discrete
+from nanguard._arrays.scalars import Spike
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._diagnosis import exhibits, inner_call, ways_out, what_ifs
+from nanguard._diagnosis import divergence, exhibits, inner_call, spike_rows, ways_out, what_ifs
 from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Question, Targets
@@ -33,7 +34,7 @@ INEXACT = (
 
 def undiagnosed(failure: Failure, reason: str | None) -> Report:
     """The report of what was seen, with no replay."""
-    return Report(
+    report = Report(
         function=failure.function,
         step=failure.step,
         context=join(failure.boundary or "", failure.lane),
@@ -49,6 +50,10 @@ def undiagnosed(failure: Failure, reason: str | None) -> Report:
             "process_index": jax.process_index(),
         },
     )
+    if failure.spike is None:
+        return report
+    found = divergence.of_spike(failure.spike, failure, has_rows=False)
+    return dataclasses.replace(report, verdict="spike", cause="spike", reason=found.reason)
 
 
 def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any], bool]:
@@ -57,12 +62,14 @@ def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any],
         return undiagnosed(failure, None), [], False
     investigation = _Investigation(failure, options, Question())
     with Budget(options.diagnose_timeout).announced(failure.function):
-        finding = explain(investigation.find)
+        finding = divergence.reconsidered(explain(investigation.find), failure, options)
     report = dataclasses.replace(
         undiagnosed(investigation.failure, finding.reason),
         origin=finding.origin,
         trail=finding.trail,
         cause=finding.cause,
+        onset=finding.onset,
+        growth=finding.growth.stages,
         hint=investigation.hint(finding) or None,
         what_ifs=tuple(investigation.tried),
     )
@@ -112,6 +119,8 @@ class _Investigation:
         self.replay: Replay | None = None
 
     def find(self) -> Finding:
+        if self.failure.spike is not None:
+            return self._of_spike(self.failure.spike)
         self.failure = self.failure.recounted()
         self.replay = replay = self.failure.recover()
         # Rewinding also saves the user's state, so the time starts after it.
@@ -141,6 +150,17 @@ class _Investigation:
     def of_outputs(self, replay: Replay) -> Finding:
         return self._of_results(replay, {array.path for array in self.failure.arrays})
 
+    def _of_spike(self, spike: Spike) -> Finding:
+        was_interrupted = False
+        try:
+            with Contained():  # the spike stands, whatever becomes of the search for its rows
+                rows = spike_rows.find(self.failure.recover(), spike, self.budget)
+                self.tried = [rows] if rows else []
+        except KeyboardInterrupt:
+            was_interrupted = True
+        found = divergence.of_spike(spike, self.failure, has_rows=bool(self.tried))
+        return dataclasses.replace(found, was_interrupted=was_interrupted)
+
     def _of_error(self, replay: Replay) -> Finding:
         """For a step that `equinox.error_if` stopped."""
         program = replay.trace().for_replay
@@ -153,7 +173,7 @@ class _Investigation:
         counts = [
             var
             for op in program.needed_for(alarm.outputs).walk()
-            if op.name == "while" and op.site.user_calls == alarm.site.user_calls
+            if op.name == "while" and op.site.own_calls == alarm.site.own_calls
             for var in op.outputs
             if is_discrete(var.aval)
         ]

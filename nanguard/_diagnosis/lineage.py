@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
 from nanguard._diagnosis import kernels, origin, rules, tags
@@ -141,6 +142,24 @@ class Lineage:
         """The largest element of a `kind` (see `_is_of_kind`) that feeds the step's own."""
         return self._feeder(step, kind, rules.data_positions(step.op), last=False)
 
+    def made_by(self, element: Element) -> tuple[Element, Op | None]:
+        """What made the element, taking a loop as one operation. None if it was given."""
+        return self._to_maker(element, enters_loops=False)
+
+    def largest_into(self, element: Element, op: Op | None) -> Element | None:
+        """The largest finite element that fed this one; for a loop, that went into it at all."""
+        if not isinstance(op, Loop):
+            return None if op is None else self.feeder(self._step(element, op), "finite")
+        floats = [x for x in op.inputs if is_inexact(x.aval) and x.aval.size]
+        if sum(atom.aval.size for atom in floats) > _MOST_ELEMENTS:
+            raise CannotReplay("the loop has operands that cannot be copied to the host")
+        found = []
+        for atom, array in zip(floats, self._arrays(element.context, floats), strict=True):
+            index = unravel(int(_ranks(array, "finite").argmin()), array.shape)
+            found.append(Element(element.context, atom, index, origin.element(array, index)))
+        finite = (x for x in found if np.isfinite(x.value))
+        return max(finite, key=lambda x: abs(x.value), default=None)
+
     def read(self, context: Path, atom: Atom, index: tuple[int, ...] = ()) -> Element:
         return Element(
             context, atom, index, origin.element(self._arrays(context, [atom])[0], index)
@@ -199,7 +218,9 @@ class Lineage:
         pairs = zip(arrays, atoms, strict=True)
         return [x if isinstance(atom, Const) else np.asarray(x[device]) for x, atom in pairs]
 
-    def _to_maker(self, element: Element) -> tuple[Element, Op | None]:
+    def _to_maker(
+        self, element: Element, *, enters_loops: bool = True
+    ) -> tuple[Element, Op | None]:
         """Step into and out of control flow, as far as a primitive, a constant or an argument."""
         for _ in range(_MOST_STEPS):
             context, atom, index = element.context, element.atom, element.index
@@ -207,10 +228,14 @@ class Lineage:
             op = program.makers.get(atom)
             if isinstance(atom, Const) or (op is None and not context) or (op and not op.programs):
                 return element, op
+            if isinstance(op, Loop) and not enters_loops:
+                return element, op
             if op is not None:
                 moved = self._into(op, context, op.outputs.index(atom), index)
             elif atom in program.inputs:
                 moved = _out_of(context, program.inputs.index(atom), index)
+                if len(moved[0]) == len(context) and not enters_loops:  # to the iteration before
+                    return dataclasses.replace(element, context=context[:-2]), context[-2]  # type: ignore[return-value]
             else:
                 break
             element = Element(*moved, element.value)
@@ -293,6 +318,7 @@ def _is_of_kind(x: Any, kind: str) -> Any:
         "nan": np.isnan(x),
         "inf": np.isinf(x) & ~np.isnan(x),
         "zero": x == 0,
+        "finite": np.isfinite(x),
         "not zero": x != 0,
         "negative": is_negative,
         "positive": np.isfinite(x) & ~is_negative & (x != 0),

@@ -22,9 +22,9 @@ class Recall:
     A `context` is a path that ends in a loop iteration, an arm or a `shard_map`; or is empty.
     """
 
-    def __init__(self, search: Search, birth: Birth) -> None:
+    def __init__(self, search: Search, birth: Birth, most_passes: int = _MOST_PASSES) -> None:
         self.search = search
-        self._passes = 0
+        self._passes_left = most_passes
         self._known: dict[tuple[Path, Atom], Any] = {}
         *context, source = birth.path
         if isinstance(source, Op):
@@ -50,9 +50,9 @@ class Recall:
         return [a.value if isinstance(a, Const) else self._known[context, a] for a in atoms]
 
     def _fetch(self, context: Path, missing: list[Var]) -> None:
-        if (passes := self._passes + 1) > _MOST_PASSES:
+        if not self._passes_left:
             raise CannotReplay("following a value further back would take too many replays")
-        self._passes = passes
+        self._passes_left -= 1
         spare = (
             v for v in _before(self.program(context), missing) if (context, v) not in self._known
         )

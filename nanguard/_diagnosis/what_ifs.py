@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard._arrays import naming, screening, state
+from nanguard._arrays import naming, screening
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.screening import Selection
 from nanguard._compat import jaxprs, jits
-from nanguard._diagnosis import origin
+from nanguard._diagnosis import batches, origin
 from nanguard._diagnosis.blame import Finding, is_finite_with
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.passes import Birth
@@ -24,7 +24,6 @@ from nanguard.report import WhatIf
 
 IN_FLOAT32 = "when this step runs in float32"
 
-_ROWS_NAMED = 8
 _FEW_ROWS = 0.25  # of the batch
 
 
@@ -40,10 +39,10 @@ def run(replay: Replay, selection: Selection, finding: Finding, budget: Budget) 
 
 
 def _without_rows(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | None:
-    """Put a good row in the bad rows' place: with the shapes unchanged, nothing is compiled."""
+    """Put a good row in the bad rows' place."""
     result = birth.result
     size = result.shape[0] if result.ndim else 0
-    batch = _batch_leaves(replay, size)
+    batch = batches.leaves_with_rows(replay, size)
     if not batch or not is_inexact(result) or _mixes_rows(birth):
         return None
     bad = jnp.isnan(result) if origin.kind_of(birth) == "nan" else jnp.isinf(result)
@@ -51,8 +50,8 @@ def _without_rows(replay: Replay, selection: Selection, birth: Birth) -> WhatIf 
     if is_bad.sum() > max(1, size * _FEW_ROWS) or is_bad.all():
         return None
     sources = np.where(is_bad, is_bad.argmin(), np.arange(size))
-    mended = {path: _like(leaf, np.asarray(leaf)[sources]) for path, leaf in batch}
-    rows = _listed(np.flatnonzero(is_bad).tolist())
+    mended = batches.with_rows(batch, sources)
+    rows = batches.listed(np.flatnonzero(is_bad).tolist())
     change = f"without batch {rows} (row {is_bad.argmin()} stood in)"
     return WhatIf(change=change, finite=True) if is_finite_with(replay, selection, mended) else None
 
@@ -62,40 +61,6 @@ def _mixes_rows(birth: Birth) -> bool:
     op = birth.path[-1]
     is_solve = isinstance(op, Op) and op.name in ("cholesky", "lu", "triangular_solve")
     return is_solve and birth.result.ndim == 2
-
-
-def _batch_leaves(replay: Replay, size: int) -> naming.NamedLeaves:
-    """The leaves of each argument that has `size` rows throughout, and is not the step's state."""
-    trace = replay.trace()
-    inputs = [(path, leaf) for path, leaf in replay.inputs if hasattr(leaf, "shape")]
-    outputs = zip(trace.output_paths, trace.pure_jaxpr.out_avals, strict=True)
-    returned = set(state.structures(leaf for leaf in outputs if leaf[0] is not None).values())
-    arguments: dict[str, naming.NamedLeaves] = {}
-    for path, leaf in inputs:
-        arguments.setdefault(state.prefixes(path)[0], []).append((path, leaf))
-    fitting = [
-        (name, leaves)
-        for name, leaves in arguments.items()
-        if all(leaf.shape[:1] == (size,) for _, leaf in leaves)
-    ]
-    data = [leaves for name, leaves in fitting if state.structures(leaves)[name] not in returned]
-    if not data and len(fitting) == 1:  # the step only maps its batch to something of its shape
-        data = [fitting[0][1]]
-    batch = [leaf for leaves in data for leaf in leaves]
-    # Plain vectors are examples only if there is something else that they are fed to.
-    has_model = any(leaf.ndim and path not in dict(batch) for path, leaf in inputs)
-    return batch if has_model or any(leaf.ndim > 1 for _, leaf in batch) else []
-
-
-def _like(leaf: Any, values: np.ndarray) -> Any:
-    return jax.device_put(values, leaf.sharding) if getattr(leaf, "committed", False) else values
-
-
-def _listed(rows: list[int]) -> str:
-    words = [str(row) for row in rows[:_ROWS_NAMED]]
-    if len(rows) > _ROWS_NAMED:
-        words.append(f"{len(rows) - _ROWS_NAMED} more")
-    return f"rows {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"row {words[0]}"
 
 
 def _in_float32(replay: Replay, selection: Selection, birth: Birth) -> WhatIf | None:

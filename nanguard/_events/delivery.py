@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import functools
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nanguard._errors import UsageError
@@ -15,6 +16,7 @@ from nanguard._trouble import Contained, own_logger
 
 Event = dict[str, Any]
 Sink = Callable[[Event], object]
+_Item = Event | threading.Event | Callable[[], object] | None
 
 _QUEUE_LENGTH = 1024
 _FLUSH_TIMEOUT = 2.0  # seconds, for all sinks together
@@ -48,6 +50,13 @@ def send(event: Event) -> None:
         worker.put(copy.deepcopy(event))
 
 
+def send_sizes(function: str, step: int, paths: Sequence[str], sizes: Any) -> None:
+    """Each leaf's absmax and RMS, for sinks with a `_chart`. They never crowd out an event."""
+    for worker in list(_workers):
+        if (chart := getattr(worker.sink, "_chart", None)) and worker.has_room:
+            worker.put(functools.partial(chart, function, step, paths, sizes))
+
+
 def flush() -> None:
     """Wait, but not for long, until the sinks have written what they were sent."""
     deadline = time.monotonic() + _FLUSH_TIMEOUT
@@ -65,11 +74,15 @@ class _Worker:
 
     def _start(self) -> None:
         self.process = os.getpid()
-        self._queue: queue.Queue[Event | threading.Event | None] = queue.Queue(_QUEUE_LENGTH)
+        self._queue: queue.Queue[_Item] = queue.Queue(_QUEUE_LENGTH)
         threading.Thread(target=self._serve, name="nanguard sink", daemon=True).start()
         at_exit(flush)
 
-    def put(self, item: Event | threading.Event | None) -> None:
+    @property
+    def has_room(self) -> bool:
+        return self._queue.qsize() < _QUEUE_LENGTH // 2
+
+    def put(self, item: _Item) -> None:
         if self.process != os.getpid():  # a fork copies no threads
             self._start()
         if self._queue.full():  # the newest matter most: a failure comes last
@@ -88,6 +101,8 @@ class _Worker:
             with Contained() as delivery:
                 if isinstance(item, threading.Event):
                     getattr(self.sink, "flush", lambda: None)()
+                elif callable(item):
+                    item()
                 else:
                     self.sink(item)
             if delivery.reason:

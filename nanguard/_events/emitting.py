@@ -24,6 +24,7 @@ _LEVELS = {
     "nanguard.started": "info",
     "nanguard.failure": "error",
     "nanguard.skipped": "warning",
+    "nanguard.rolled_back": "warning",
     "nanguard.repeated": "warning",
     "nanguard.warning": "warning",
     "nanguard.health": "debug",

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanguard.report import ArraySummary, Frame, Origin, Report
+    from nanguard.report import ArraySummary, Frame, GrowthStage, Origin, Report, WhatIf
 
 _WIDTH = 100
 _MARGIN = " " * 11
@@ -24,25 +24,30 @@ _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 def format_report(report: Report) -> str:
     lines = [headline(report), ""]
-    if report.verdict == "assertion":
+    has_diverged = report.cause == "divergence"
+    if has_diverged:
+        lines += _section("Cause", f"divergence, from step {report.onset}")
+        lines += _section("Hint", report.hint or "")
+    if report.verdict in ("assertion", "spike"):
         lines += _section("Values", report.reason or "")
     elif report.origin is None:
         lines += _section("Origin", f"not found, because {report.reason}")
     else:
-        lines += _origin_lines(report.origin)
+        lines += _origin_lines(report.origin, "Symptom" if has_diverged else "Origin")
     if report.verdict == "compiled_only":
         lines += _section("Verdict", "only the compiled step fails; op by op it is finite")
     if report.trail:
         lines += _section("Trail", " -> ".join(_trail_steps(report)))
-    if report.cause != "unknown":
+    if report.growth:
+        lines += _section("Growth", " -> ".join(map(growth_stage, report.growth)))
+    if report.cause != "unknown" and not has_diverged:
         lines += _section("Cause", report.cause)
-    if report.hint:
+    if report.hint and not has_diverged:
         lines += _section("Hint", report.hint)
     for what_if in report.what_ifs:
-        outcome = "finite" if what_if.finite else "still fails"
-        lines += _section("Tried", f"{outcome} {what_if.change}")
-    if report.history:
-        lines += _section("History", _growth(report.history))
+        lines += _section("Tried", tried(what_if, report))
+    if not has_diverged and (grown := _history(report.history)):
+        lines += _section("History", grown)
     lines.append("")
     lines += [textwrap.indent(str(array), "  ") for array in report.arrays[:_ARRAYS_SHOWN]]
     if len(report.arrays) > _ARRAYS_SHOWN:
@@ -53,6 +58,8 @@ def format_report(report: Report) -> str:
 def headline(report: Report) -> str:
     if report.verdict == "assertion":
         kind = "Check failed"
+    elif report.verdict == "spike":
+        kind = "Spike"
     elif any(array.nan for array in report.arrays):
         kind = "NaN"
     else:
@@ -63,9 +70,24 @@ def headline(report: Report) -> str:
 
 
 def one_line(report: Report) -> str:
+    if report.cause == "divergence":
+        return f"{headline(report)}: the run diverged from step {report.onset}"
+    if report.verdict == "spike":
+        return f"{headline(report)}: {report.reason}"
     return (
         f"{headline(report)}: {whereabouts(report.origin)}" if report.origin else headline(report)
     )
+
+
+def tried(what_if: WhatIf, report: Report) -> str:
+    healthy = "no spike" if report.verdict == "spike" else "finite"
+    return f"{healthy if what_if.finite else 'still fails'} {what_if.change}"
+
+
+def growth_stage(stage: GrowthStage) -> str:
+    where = f"{stage.primitive or 'a constant'} ({place(stage.file, stage.line)}"
+    where += f", {stage.scope})" if stage.scope else ")"
+    return f"{number(stage.absmax)} in {stage.input or where}"
 
 
 def format_summary(array: ArraySummary) -> str:
@@ -113,8 +135,8 @@ def _section(title: str, text: str) -> list[str]:
     )
 
 
-def _origin_lines(origin: Origin) -> list[str]:
-    lines = _section("Origin", whereabouts(origin))
+def _origin_lines(origin: Origin, title: str) -> list[str]:
+    lines = _section(title, whereabouts(origin))
     if origin.source:
         lines.append(f"{origin.line:>8} | {origin.source}")
     if origin.result is not None:
@@ -174,15 +196,17 @@ def culprit_element(origin: Origin, result: ArraySummary) -> str:
     return f"{text} at {list(origin.index)}; {bad} of {size} elements of {type_name(result)}"
 
 
-def _growth(history: Mapping[str, Any]) -> str:
+def _history(history: Mapping[str, Any]) -> str:
     grown = []
     for path, series in history.items():
         if (since := series.get("growing_since")) is not None:
             peaks = [peak for peak in series["absmax"] if not isinstance(peak, str)]
-            grown.append(f"{path} since step {since} ({peaks[0]:.3g} to {max(peaks):.3g})")
+            start = peaks[: series["steps"].index(since)][-1:] if since in series["steps"] else []
+            sizes = f" ({start[0]:.3g} to {max(peaks):.3g})" if start else ""
+            grown.append(f"{path} since step {since}{sizes}")
     if not grown:
-        steps = next(iter(history.values()))["steps"]
-        return f"no leaf grew much in the last {len(steps)} steps"
+        leaves = [series["steps"] for series in history.values() if "values" not in series]
+        return f"no leaf grew much in the last {len(leaves[0])} steps" if leaves else ""
     more = f"; and {len(grown) - _ARRAYS_SHOWN} more" if len(grown) > _ARRAYS_SHOWN else ""
     return f"grew first: {'; '.join(grown[:_ARRAYS_SHOWN])}{more}"
 

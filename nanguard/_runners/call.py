@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from nanguard._arrays import naming, screening, state
+from nanguard._arrays import naming, scalars, screening, state, statistics
 from nanguard._arrays.predicates import is_deleted
+from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._compat import jits
-from nanguard._errors import CannotReplay, UsageError, nearest
+from nanguard._errors import CannotReplay, Inputs, UsageError, nearest
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
 from nanguard._trouble import Contained
@@ -29,8 +30,10 @@ class Call(abc.ABC):
         result: What the function returned.
         screens: One for each group of devices.
         checked: The leaves that they cover.
+        scalars: The scalars that the first one carries, and their `limits`.
         sizes: With `history=`, the `sizes.measure` of those leaves.
         number: The step, or a scalar that holds it. The guard sets it, and `thread`.
+        age: How many updates its state had been through.
         order: If it is read late, its place among the late calls of all functions.
     """
 
@@ -42,12 +45,20 @@ class Call(abc.ABC):
     result: Any
     screens: Sequence[screening.Screen]
     checked: LeafTypes
+    scalars: Scalars
+    limits: Limits
+    age: int
     sizes: Any
     number: Any
 
     def passes_screen(self) -> bool:
         """Waits for the device."""
         return screening.passes(self.screens)
+
+    def watched_values(self) -> list[float]:
+        """The scalars that `spikes=` names."""
+        values = self.scalars.values(screening.read(self.screens[0]))
+        return list(values[: self.scalars.watched].tolist())
 
     @abc.abstractmethod
     def prepare(self) -> None:
@@ -56,13 +67,25 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def has_donated(self) -> bool: ...
 
-    @abc.abstractmethod
     def failure(self) -> Failure | None:
         """Count exactly what is bad. None if nothing is."""
+        if not all(map(screening.is_finite, self.screens)):
+            return self._not_finite()
+        spike = scalars.first_spike(self.scalars, screening.read(self.screens[0]), self.limits)
+        leaf = dict(self.outputs()).get(spike.path)
+        arrays = () if leaf is None else (statistics.summarize_leaf(spike.path, leaf),)
+        recover = functools.cache(self._replay)
+        return Failure(function=self.options.name, arrays=arrays, recover=recover, spike=spike)
 
     @abc.abstractmethod
-    def outputs(self) -> naming.NamedLeaves:
-        """What the call returned or changed."""
+    def _not_finite(self) -> Failure | None: ...
+
+    @abc.abstractmethod
+    def _replay(self) -> Replay: ...
+
+    @abc.abstractmethod
+    def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
+        """What the call returned or changed. `of_refs` says that no later call has run."""
 
     @abc.abstractmethod
     def given(self) -> naming.NamedLeaves:
@@ -128,7 +151,7 @@ class Call(abc.ABC):
 class Runner(Protocol):
     """Runs a watched function at top level."""
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: "Settle") -> Any:
+    def run(self, arguments: Inputs, limits: Limits, settle: "Settle") -> Any:
         """Call the function, and return what `settle` makes of the call.
 
         It is a callback because a framework writes the result into the user's objects afterwards.
@@ -139,7 +162,7 @@ Settle = Callable[[Call], Any]
 
 
 def refuse_misfits(
-    options: Options, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves
+    options: Options, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves, replicas: int = 1
 ) -> None:
     """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
     results = [path for path, _ in outputs]
@@ -147,12 +170,15 @@ def refuse_misfits(
     for option in sorted(set(options.must_match) - {"at"}):
         globs = getattr(options, option)
         paths = results if option == "ignore" and "inputs" not in options.at else everything
+        if option == "spikes":
+            paths = [path for path, leaf in outputs if scalars.is_scalar(leaf, replicas)]
         for glob in () if isinstance(globs, bool) else globs:
             if not any(naming.matches(path, [glob]) for path in paths):
+                what = "scalar float result" if option == "spikes" else "checked leaf"
                 raise UsageError(
-                    f"{option}={glob!r} matches no checked leaf of {options.name}. "
+                    f"{option}={glob!r} matches no {what} of {options.name}. "
                     f"Nearest: {nearest(glob, paths)}."
                 )
     # The switch also meets functions that have no state, such as an evaluation. Those raise.
-    if options.on_error == "skip" and not options.from_switch:
+    if options.restores and not options.from_switch:
         state.match(inputs, outputs, options.state)

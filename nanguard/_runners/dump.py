@@ -45,7 +45,8 @@ def if_new(compiled: jits.Jitted, fusion: Fusion, signature: Signature, argument
         "compile_seconds": round(time.perf_counter() - start, 3),
     }
     with Contained(f"could not write NANGUARD_DUMP to {folder}"):
-        leaves = jax.tree.leaves(signature.traced(*arguments))
+        own = arguments[0][1 if plan.options.spikes else 0 :]  # without the limits
+        leaves = jax.tree.leaves(signature.traced(own, arguments[1]))
         bare = jits.plain_jit(jaxpr_as_fun(plan.trace.jaxpr)).trace(*leaves)
         texts = {
             "before.jaxpr": listing.jaxpr_text(plan.trace.jaxpr, paths),

@@ -11,6 +11,7 @@ import jax
 
 from nanguard import _frameworks
 from nanguard._arrays import screening
+from nanguard._arrays.scalars import Limits
 from nanguard._compat import jits
 from nanguard._errors import Inputs, UsageError
 from nanguard._options import Options
@@ -19,11 +20,11 @@ from nanguard._runners import dump, fusing
 from nanguard._runners.call import Call, Settle
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.signature import Flat, Signature
-from nanguard._runners.tape import Entry, Rerun, Tape
+from nanguard._runners.tape import Entry, Tape
 from nanguard._trouble import Contained, brief
 
-# While a framework's wrapper runs: the arguments that the user gave it, and who gets the call.
-_outer: contextvars.ContextVar[tuple[Inputs, Settle]] = contextvars.ContextVar("outer")
+# While a framework's wrapper runs: what `FusedRunner.run` was given.
+_outer: contextvars.ContextVar[tuple[Inputs, Limits, Settle]] = contextvars.ContextVar("outer")
 
 
 class CannotFuse(Exception):
@@ -35,7 +36,7 @@ class FusedRunner:
 
     Attributes:
         keeps: Whether the inputs go on the tape.
-        reruns: For each plan that has run, how to run it again; None if it cannot.
+        reruns: For each plan that has run, a function of limits and leaves that runs it again.
     """
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
@@ -51,31 +52,41 @@ class FusedRunner:
             object.__setattr__(self._wrapper, adapter.jit_attribute, self._in_place_of_jit())
         self.signature = Signature(jits.settings_of(jitted))
         self.fusion = fusing.fusion_of(self.function, self.signature, options)
-        self.compiled = jits.with_extra_result(jitted, self.fusion.guarded)
+        self._takes_limits = bool(options.spikes)
+        self.compiled = jits.with_extra_result(
+            jitted, self.fusion.guarded, extra_argument=self._takes_limits
+        )
         self.lag = options.lag
         loses_inputs = self.signature.donates or self.lag > 0
         # A skip hands them back; but the switch also meets functions that have no state to skip.
         hands_back = options.on_error == "skip" and not (self.lag or options.from_switch)
         self.keeps = loses_inputs and options.keep_inputs is not False and not hands_back
         self.tape = Tape(lag=self.lag, rewinds=True, on_device=options.keep_inputs is True)
-        self.reruns: dict[fusing.Plan, Rerun | None] = {}
+        self.reruns: dict[fusing.Plan, Callable[..., Any] | None] = {}
         self.reader = screening.Reader()
         self._dumps = dump.is_wanted(options)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: Settle) -> Any:
+    def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:
         if self._wrapper is None:
-            return settle(self._call(args, kwargs, None))
-        token = _outer.set(((args, kwargs), settle))
+            return settle(self._call(arguments, limits, None))
+        token = _outer.set((arguments, limits, settle))
         try:
-            return self._wrapper(*args, **kwargs)
+            return self._wrapper(*arguments[0], **arguments[1])
         finally:
             _outer.reset(token)
 
     def _in_place_of_jit(self) -> Callable[..., Any]:
-        return lambda *args, **kwargs: _outer.get()[1](self._call(args, kwargs, _outer.get()[0]))
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer, limits, settle = _outer.get()
+            return settle(self._call((args, kwargs), limits, outer))
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], outer: Inputs | None) -> Call:
-        flat, entry = self._record(args, kwargs) if self.keeps else (None, None)
+        return call
+
+    def _call(self, arguments: Inputs, limits: Limits, outer: Inputs | None) -> Call:
+        flat, entry = self._record(*arguments) if self.keeps else (None, None)
+        args, kwargs = arguments
+        if self._takes_limits:
+            args = (limits.on_device, *args)
         outputs: list[Any] = []
         was_interrupted = False
         try:
@@ -96,8 +107,8 @@ class FusedRunner:
                 raise CannotFuse(brief(error)) from error
             raise
         self.fusion.may_be_at_fault = False
-        call = FusedCall(self, (args, kwargs), outer, flat, entry, *outputs.pop())
-        call.was_interrupted = was_interrupted
+        call = FusedCall(self, arguments, outer, flat, entry, *outputs.pop())
+        call.was_interrupted, call.limits = was_interrupted, limits
         return call
 
     def _record(
@@ -109,16 +120,19 @@ class FusedRunner:
                 return flat, self.tape.record(flat.leaves, flat.donated)
         return None, None
 
-    def learn_to_rerun(self, plan: fusing.Plan, arguments: Inputs) -> None:
+    def learn_to_rerun(self, plan: fusing.Plan, arguments: Inputs, limits: Limits) -> None:
         """Call in the context of the call that the plan was made for."""
         self.reruns[plan] = None
         if not plan.can_rerun:
             return
         with Contained("cannot run a step again, so will copy what it donates before each call"):
             prints = build.acts_outside if plan.acts_outside else None
-            program = jits.program_of(self.compiled, *arguments, without=prints)
+            takes_limits = self._takes_limits
+            args = (limits.on_device, *arguments[0]) if takes_limits else arguments[0]
+            program = jits.program_of(self.compiled, args, arguments[1], without=prints)
 
-            def rerun(leaves: list[Any]) -> tuple[list[Any], list[jax.Array]]:
+            def rerun(limits: Limits, leaves: list[Any]) -> tuple[list[Any], list[jax.Array]]:
+                leaves = [limits.on_device, *leaves] if takes_limits else leaves
                 result, (_, screen, _) = program(leaves)
                 return jax.tree.leaves(result), [screen]
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from nanguard import _frameworks
 from nanguard._arrays import in_place, naming, screening, statistics
@@ -19,7 +20,7 @@ from nanguard._program import probes
 from nanguard._runners import fusing, saved
 from nanguard._runners.call import Call
 from nanguard._runners.signature import Flat
-from nanguard._runners.tape import Entry
+from nanguard._runners.tape import Entry, Rerun
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
@@ -59,6 +60,7 @@ class FusedCall(Call):
         self.plan = runner.fusion.plans[number]
         self.options, self.result, self.screens = runner.options, result, (self.screen,)
         self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
+        self.scalars = self.plan.scalars
         self.skips_itself, self.lag = self.plan.held_back is not None, runner.lag
         if self.skips_itself and self.options.from_switch and self.plan not in runner.reruns:
             self.lag = 0  # it may show an Inf on purpose, and a late skip cannot be taken back
@@ -66,9 +68,9 @@ class FusedCall(Call):
     def prepare(self) -> None:
         runner, plan = self.runner, self.plan
         if plan not in runner.reruns and self.arguments:
-            runner.learn_to_rerun(plan, self.arguments)
+            runner.learn_to_rerun(plan, self.arguments, self.limits)
         if self.entry is not None:
-            runner.tape.link(self.entry, self.results(), self.screens, runner.reruns[plan])
+            runner.tape.link(self.entry, self.results(), self.screens, self._rerun())
         if self.lag:
             self._flat, self._results, self.arguments = self.flat(), self.results(), None
             self.outer = self.outer and _with_own_containers(self.outer)
@@ -77,6 +79,10 @@ class FusedCall(Call):
         if self.was_interrupted:
             self.was_interrupted = False
             raise KeyboardInterrupt
+
+    def _rerun(self) -> Rerun | None:
+        rerun = self.runner.reruns[self.plan]
+        return rerun and functools.partial(rerun, self.limits)
 
     def _let_go_of_state(self, held_back: Mapping[int, int]) -> None:
         """So that unread calls keep no more states on the device than the bare loop does."""
@@ -102,7 +108,7 @@ class FusedCall(Call):
             self._results = jax.tree_util.tree_leaves(self.result)
         return self._results
 
-    def failure(self) -> Failure | None:
+    def _not_finite(self) -> Failure | None:
         arrays: tuple[ArraySummary, ...] = ()
         is_partial = True
         with Contained():  # diagnosis meets the same obstacle, and reports it
@@ -112,14 +118,14 @@ class FusedCall(Call):
         boundary = self._failed_boundary()
         return self._failure(self._replay, arrays=arrays, boundary=boundary, is_partial=is_partial)
 
-    def outputs(self) -> naming.NamedLeaves:
+    def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
         """None stands for what a skip has replaced, and for a Ref that later calls have written."""
-        refs = [None if self.lag else ref[...] for ref in self._refs()]
+        refs = [None if self.lag and not of_refs else ref[...] for ref in self._refs()]
         outputs, replaced = enumerate(self.results() + refs), self.plan.held_back or ()
         return self.plan.trace.visible([None if i in replaced else x for i, x in outputs])
 
     def outputs_again(self, recover: Callable[[], Replay]) -> naming.NamedLeaves:
-        trace, rerun = self.plan.trace, self.runner.reruns[self.plan]
+        trace, rerun = self.plan.trace, self._rerun()
         if rerun is not None and self.plan.held_back is None:
             return trace.visible(rerun(self._inputs(to_donate=True))[0])
         inputs = dict(enumerate(self._with_refs(self._inputs(to_donate=True))))
@@ -206,9 +212,9 @@ class FusedCall(Call):
             inputs = list(zip(trace.input_paths, self._with_refs(self._inputs()), strict=True))
             return inputs, self._as_arguments(inputs)
 
-        def rerun(replacements: Mapping[str, Any]) -> bool:
+        def rerun(replacements: Mapping[str, Any]) -> np.ndarray:
             load.cache_clear()  # the rerun needs a state to donate, and two might not fit
-            return self._is_finite(replacements)
+            return self._screen_with(replacements)
 
         load()
         is_same_program = self.runner.reruns[self.plan] and not self.plan.acts_outside
@@ -232,11 +238,11 @@ class FusedCall(Call):
         flat = self.flat()
         return flat.arguments([refs.get(path, x) for path, x in inputs[: flat.tree.num_leaves]])
 
-    def _is_finite(self, replacements: Mapping[str, Any]) -> bool:
+    def _screen_with(self, replacements: Mapping[str, Any]) -> np.ndarray:
         named = zip(self.plan.trace.argument_paths, self._inputs(to_donate=True), strict=True)
-        rerun = self.runner.reruns[self.plan]
+        rerun = self._rerun()
         assert rerun is not None
-        return screening.passes(rerun([replacements.get(path, leaf) for path, leaf in named])[1])
+        return screening.read(rerun([replacements.get(path, leaf) for path, leaf in named])[1][0])
 
 
 def _with_own_containers(arguments: Inputs) -> Inputs:

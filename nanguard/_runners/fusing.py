@@ -11,6 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from nanguard import _frameworks
 from nanguard._arrays import naming, sizes
+from nanguard._arrays.scalars import Scalars
 from nanguard._compat import effects, jits
 from nanguard._options import Options
 from nanguard._program import build
@@ -41,6 +42,7 @@ class Plan:
     options: Options
     boundaries: list[str]
     checked: LeafTypes
+    scalars: Scalars
     held_back: Mapping[int, int] | None
     acts_outside: bool
     can_rerun: bool
@@ -56,7 +58,8 @@ class Fusion:
     """One function, as it is traced under one set of options. Get one from `fusion_of`.
 
     Attributes:
-        guarded: The function to jit. It returns `(result, (PlanNumber, screen, extras))`.
+        guarded: The function to jit. It returns `(result, (PlanNumber, screen, extras))`. With
+            `spikes`, its first argument is their limits.
         may_be_at_fault: Set from the end of the user's Python until the program has run.
     """
 
@@ -73,6 +76,7 @@ class Fusion:
 
     def _stage(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options = self._options
+        limits, args = (args[0], args[1:]) if options.spikes else (None, args)
         try:
             trace, result_tree, run = self._trace(args, kwargs)
         except Exception as error:
@@ -89,13 +93,14 @@ class Fusion:
         checked = options.selection.select(step.visible_outputs())
         if options.history:
             step.extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
-        screen = step.screen_and_skip()
+        screen = step.screen_and_skip(limits)
         plan = Plan(
             step.trace,
             result_tree,
             options,
             boundaries=step.boundaries,
             checked=[(path, jnp.result_type(leaf)) for path, leaf in checked],
+            scalars=step.scalars,
             held_back=step.held_back,
             acts_outside=bool(trace.jaxpr.effects) and holds(trace.jaxpr, build.acts_outside),
             can_rerun=effects.are_repeatable(trace.jaxpr.effects),
@@ -133,7 +138,7 @@ def fusion_of(function: Callable[..., Any], signature: Signature, options: Optio
     if id(function) not in _fusions:
         _fusions[id(function)] = {}
         weakref.finalize(function, _fusions.pop, id(function)).atexit = False
-    policy: Any = "skip" if options.on_error == "skip" else "raise"
+    policy: Any = options.on_error if options.restores else "raise"
     # What only the host needs could hold the function, which this table must not keep alive.
     options = dataclasses.replace(options, on_error=policy, step=None, logger=None, bundle_dir=None)
     fusion = Fusion(function, signature, options)

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import in_place, naming, screening, sizes
+from nanguard._arrays import in_place, naming, scalars, screening, sizes
 from nanguard._arrays.predicates import as_array, hides_arrays, is_deleted, is_on_device, read_refs
+from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
@@ -79,17 +80,25 @@ class PlainRunner:
         self._used_up: dict[int, set[int]] = collections.defaultdict(set)
         self._has_warned = False
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], settle: Settle) -> Any:
-        leaves, tree = naming.flatten((args, kwargs))
+    def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:
+        leaves, tree = naming.flatten(arguments)
         entry = None
         with Contained("could not keep a step's inputs"):
             entry = self._keep(leaves)
-        call = PlainCall(self, (args, kwargs), leaves, tree, entry, *self._enclosed((args, kwargs)))
+        call = PlainCall(self, arguments, leaves, tree, entry, limits, *self._enclosed(arguments))
         if not (self._calls or (call.failed_check and self.options.stops)):
-            refuse_misfits(self.options, call.given(), call.outputs())
+            refuse_misfits(
+                self.options, call.given(), call.outputs(), self.replicas(call.outputs())
+            )
             self._say_what_is_hidden(call.outputs())
         self._learn(leaves, call.overwritten)
         return settle(call)
+
+    def screen(self, outputs: naming.NamedLeaves, limits: Limits) -> tuple[list[Any], Scalars]:
+        selection, spikes = self.options.selection, self.options.spikes
+        if not self.can_rerun:  # else the checksum must cover them all
+            outputs = [x for x in outputs if selection.checks(*x) or naming.matches(x[0], spikes)]
+        return scalars.screen_in_place(selection, outputs, spikes, limits, self.replicas(outputs))
 
     def _enclosed(self, arguments: Inputs) -> tuple[Any, Received | None]:
         """Call the function. Gives its result, and its first check or boundary that failed."""
@@ -108,6 +117,10 @@ class PlainRunner:
             return result, Received(names[int(first)], ())
         return result, None if inside.stops else inside.failed  # or the function has caught it
 
+    def replicas(self, outputs: naming.NamedLeaves) -> int:
+        """How many times `pmap` gives each scalar."""
+        return len(outputs[0][1]) if outputs and jits.is_pmapped(self.fn) else 1
+
     def _say_what_is_hidden(self, outputs: naming.NamedLeaves) -> None:
         hidden = [path for path, leaf in outputs if hides_arrays(leaf)]
         if hidden := [path for path in hidden if not naming.matches(path, self.options.ignore)]:
@@ -118,7 +131,7 @@ class PlainRunner:
     def _keep(self, leaves: list[Any]) -> Entry | None:
         is_learning = self._calls[len(leaves)] < _CALLS_TO_LEARN
         known = self._used_up[len(leaves)]
-        always = (jax.Ref, np.ndarray) if self.options.on_error == "skip" else (jax.Ref,)
+        always = (jax.Ref, np.ndarray) if self.options.restores else (jax.Ref,)
         used_up = [is_learning or i in known or type(x) in always for i, x in enumerate(leaves)]
         if self.options.keep_inputs is False or not (any(used_up) or self.lag):
             return None
@@ -144,12 +157,11 @@ def _wait_for_callbacks() -> None:
 
 
 def _rerun(
-    fn: Callable[..., Any], options: Options, tree: PyTreeDef, leaves: list[Any]
+    runner: PlainRunner, limits: Limits, tree: PyTreeDef, leaves: list[Any]
 ) -> tuple[list[Any], Sequence[Any]]:
     args, kwargs = tree.unflatten(leaves)
-    result = fn(*args, **kwargs)
-    screens = options.selection.screen_in_place(naming.named_leaves("return", result))
-    return jax.tree.leaves(result), screens
+    result = runner.fn(*args, **kwargs)
+    return jax.tree.leaves(result), runner.screen(naming.named_leaves("return", result), limits)[0]
 
 
 class PlainCall(Call):
@@ -170,6 +182,7 @@ class PlainCall(Call):
         leaves: list[Any],
         tree: PyTreeDef,
         entry: Entry | None,
+        limits: Limits,
         result: Any,
         failed_check: Received | None,
     ) -> None:
@@ -182,10 +195,9 @@ class PlainCall(Call):
         self._outputs = capture.outputs_of(self.fn, result, unchanged, arguments)
         checked = self.options.selection.select(self._outputs)
         self.checked = [(path, as_array(leaf).dtype) for path, leaf in checked]
-        screened = self._outputs if runner.can_rerun else checked  # for the checksum
-        self.screens = [screening.TRIPPED]
+        self.screens, self.scalars, self.limits = [screening.TRIPPED], Scalars(), limits
         if not failed_check:
-            self.screens = self.options.selection.screen_in_place(screened)
+            self.screens, self.scalars = runner.screen(self._outputs, limits)
         if self.options.history:
             self.sizes = sizes.measure_in_place([leaf for _, leaf in checked])
 
@@ -195,7 +207,7 @@ class PlainCall(Call):
                 (p, x.copy() if type(x) is np.ndarray else x) for p, x in self._outputs
             ]
         if self.entry is not None:
-            rerun = functools.partial(_rerun, self.fn, self.options, self.tree)
+            rerun = functools.partial(_rerun, self.runner, self.limits, self.tree)
             results = [leaf for _, leaf in self._outputs if is_on_device(leaf)]
             is_linked = self.runner.can_rerun
             self.runner.tape.link(self.entry, results, self.screens, rerun if is_linked else None)
@@ -203,7 +215,7 @@ class PlainCall(Call):
     def has_donated(self) -> bool:
         return any(map(is_deleted, self.leaves))
 
-    def failure(self) -> Failure | None:
+    def _not_finite(self) -> Failure | None:
         if check := self.failed_check:
             return self._failure(
                 self._replay,
@@ -216,7 +228,7 @@ class PlainCall(Call):
         arrays, is_partial = self.options.selection.confirm(alive), len(alive) < len(self._outputs)
         return self._failure(self._replay, arrays=arrays, is_partial=is_partial)
 
-    def outputs(self) -> naming.NamedLeaves:
+    def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
         return self._outputs
 
     def given(self) -> naming.NamedLeaves:

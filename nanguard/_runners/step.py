@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, screening
+from nanguard._arrays import naming, scalars, screening
 from nanguard._errors import UsageError
 from nanguard._options import Options
 from nanguard._program import boundaries, build, ir, probes
@@ -25,6 +25,7 @@ class Step:
         outputs: The results' leaves, and then what each Ref holds.
         extras: What the program returns for the host's use, by name.
         boundaries: The names of its checks and `at=` boundaries, in program order.
+        scalars: Those that the screen carries.
         held_back: If it skips by itself, its `Skip.held_back`.
     """
 
@@ -35,6 +36,7 @@ class Step:
         self.extras: dict[str, Any] = {}
         self.boundaries: list[str] = []
         self.held_back: Mapping[int, int] | None = None
+        self.scalars = scalars.Scalars()
         self._donates = any(given.donated)
         # Otherwise the host still has the old state when it reads the screen.
         self._skips = options.on_error == "skip" and (self._donates or options.lag > 0)
@@ -78,14 +80,14 @@ class Step:
         self._tail_values = dict(zip(inside, values[count:], strict=True))
         return values[:count]
 
-    def screen_and_skip(self) -> jax.Array:
+    def screen_and_skip(self, limits: jax.Array | None) -> jax.Array:
         if (skip := self._find_skip()) is None:
-            return self._screen(unstored=[])
+            return self._screen(limits, unstored=[])
         tail, in_tail = ir.Program([], [], []), list[int]()
         if self._program is not None and self._donates:
             results = [i for i in skip.held_back if i < len(self._program.outputs)]
             tail, in_tail = skipping.tail_of(self._program, results)
-        failed = screening.is_tripped(screen := self._screen(unstored=in_tail))
+        failed = screening.is_tripped(screen := self._screen(limits, unstored=in_tail))
         chosen = {}
         if in_tail:
             operands = [self._tail_values[var] for var in tail.inputs]
@@ -114,7 +116,7 @@ class Step:
         except UsageError:  # under the switch, a function with no state raises when it fails
             return None
 
-    def _screen(self, unstored: list[int]) -> jax.Array:
+    def _screen(self, limits: jax.Array | None, unstored: list[int]) -> jax.Array:
         selection, outputs = self._options.selection, dict(enumerate(self.outputs))
         stored = outputs.keys() - set(unstored)
         if unstored:
@@ -126,7 +128,8 @@ class Step:
         )
         if self.boundaries:
             screen |= jnp.where(self.extras["boundary"] == probes.NONE_FAILED, 0, screening.TRIPPED)
-        return screen
+        self.scalars, values = scalars.choose(named, selection, self._options.spikes)
+        return scalars.attach(screen, self.scalars, values, limits)
 
     def _other_donated_inputs(self, skip: skipping.Skip) -> dict[int, Any]:
         """Those that a skip does not hand back, such as a PRNG key. Diagnosis needs them too."""

@@ -18,7 +18,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from nanguard._arrays import screening
 from nanguard._arrays.predicates import is_deleted
@@ -84,7 +83,7 @@ class Entry:
         for entry in reversed(earlier):
             assert entry.rerun is not None
             results, screens = entry.rerun(entry.leaves(entry._among(results)))
-            same = np.array_equal(jax.device_get(screens), jax.device_get(entry.screens))
+            same = screening.heads(screens) == screening.heads(entry.screens)
             self.is_exact &= entry.is_exact and same
         self.sources = [Saved(results[s]) if isinstance(s, int) else s for s in self.sources]
         self.previous = None

@@ -55,7 +55,7 @@ def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs
         flags = [probed.first != probes.NONE_FAILED, *(x.operands[0].any() for x in inside.staged)]
         flags.append(screening.is_tripped(options.selection.screen(checked.items())))
         failed = jnp.stack(flags).any()
-        pairs = state.match(inputs, outputs, options.state) if options.on_error == "skip" else {}
+        pairs = state.match(inputs, outputs, options.state) if options.restores else {}
         extras = {
             "step": step if isinstance(step, jax.core.Tracer) else None,
             "sizes": sizes.measure(list(checked.values())) if options.history else None,
@@ -108,6 +108,13 @@ def _say_what_differs(options: Options, host: Host, inside: Enclosure, *, is_lif
             "check_raises",
             f"{options.name} runs inside another trace, and has a check in a jit or loop of its "
             f"own. That check raises, whatever on_error says. {plain.WATCH_OUTSIDE}.",
+        )
+    if options.spikes or options.keeps_stable:
+        host.warn_once(
+            "no_history",
+            f"{options.name} runs inside another trace, so it has no earlier steps to go by. It "
+            "sees no spike, keeps no stable state, and skips in place of a rollback. "
+            f"{plain.WATCH_OUTSIDE}.",
         )
     if options.via == "checkify" and (options.history or not options.stops):
         host.warn_once(

@@ -5,14 +5,14 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
 from nanguard._arrays import naming, statistics
 from nanguard._arrays.screening import Selection
 from nanguard._bundle import archive, arrays, exported, trees
-from nanguard._errors import BundleError, Inputs, UsageError, nearest
+from nanguard._errors import BundleError, Inputs, Stable, UsageError, nearest
 from nanguard._trouble import brief
 from nanguard._watch import api, one_call
 from nanguard._watch.wrapper import Watched, bare
@@ -57,6 +57,14 @@ class Bundle:
         A container whose class is not loaded comes back as a dict of its fields.
         """
         return self._arguments(None) if "arguments" in self._manifest else None
+
+    @functools.cached_property
+    def stable(self) -> Stable | None:
+        """The step and the `(args, kwargs)` of a call before the onset, if they were saved."""
+        if "stable" not in self._manifest:
+            return None
+        with self._reading():
+            return self._manifest["stable"]["step"], self._arguments(None, "stable")
 
     @functools.cached_property
     def operands(self) -> list[Any]:
@@ -145,11 +153,9 @@ class Bundle:
             allow_inf = allowed if isinstance(allowed, bool) else tuple(allowed)
             return Selection(tuple(self._manifest["ignore"]), allow_inf)
 
-    def _arguments(self, names: Any) -> Inputs:
+    def _arguments(self, names: Any, part: Literal["arguments", "stable"] = "arguments") -> Inputs:
         with self._reading():
-            args, kwargs = trees.Reader(self._array, names).value(
-                self._manifest["arguments"]["tree"]
-            )
+            args, kwargs = trees.Reader(self._array, names).value(self._manifest[part]["tree"])
             return args, kwargs
 
     def _named(self, listed: Any) -> naming.NamedLeaves:

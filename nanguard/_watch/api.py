@@ -69,7 +69,7 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     Args:
         fn: The function. Leave it out to get a decorator.
         name: The label in reports and logs; by default the function's qualified name.
-        on_error: "raise", "warn", "skip", "debug", or a function of the report.
+        on_error: "raise", "warn", "skip", "rollback", "debug", or a function of the report.
         at: Boundaries to check too: "inputs", "ops", "op:<primitive>", "scope:<glob>".
         via: How checks travel inside someone else's trace: "callback" or "checkify".
         ignore: Globs of leaf paths that are not checked.
@@ -78,10 +78,13 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             a long run.
         keep_inputs: Keep donated inputs for the replay: "auto", True or False.
         step: A function of the arguments that gives the step; by default calls are counted.
-        state: For "skip", argument paths and their results: {"state": "return[0]"}.
-        max_skips: How many steps in a row "skip" skips before it raises.
+        state: What "skip" and "rollback" restore, as argument and result: {"state": "return[0]"}.
+        max_skips: How many skips in a row, or rollbacks with no progress, before it raises.
         bundle_dir: The folder, or fsspec URL, where crash bundles go.
         history: How many steps of per-leaf sizes to keep.
+        spikes: Globs of scalar results, such as the loss, in which a finite spike is a failure.
+        keep_stable: Keep a few states on the host, so that the exception has one from before
+            things went wrong.
         diagnose_timeout: Seconds, after which the report so far is raised.
         logger: A structlog or stdlib logger.
     """
@@ -130,15 +133,15 @@ def _is_compiled(fn: object) -> bool:
 
 def _unwatched(fn: Any, options: Options) -> Any:
     """With `NANGUARD=0`: the function itself, wherever it can take a `last_report`."""
-    if options.on_error == "skip":
-        _warn_that_skip_is_off()
+    if options.restores:
+        _warn_that_it_is_off(options.on_error)
     try:
-        fn.last_report = None
+        fn.last_report, fn.history = None, getattr(fn, "history", {})
     except AttributeError:
         return _unwatched(functools.wraps(fn)(lambda *args, **kwargs: fn(*args, **kwargs)), options)
     return fn
 
 
 @functools.cache
-def _warn_that_skip_is_off() -> None:
-    warn('NANGUARD is off, so on_error="skip" will not skip bad steps.')
+def _warn_that_it_is_off(policy: str) -> None:
+    warn(f'NANGUARD is off, so on_error="{policy}" will not skip bad steps.')

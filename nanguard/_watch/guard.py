@@ -13,11 +13,9 @@ from typing import Any
 import jax
 
 from nanguard import _frameworks, _settings
-from nanguard._arrays import naming
-from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._errors import Inputs, NumericalInstabilityException
+from nanguard._errors import CannotReplay, NumericalInstabilityException
 from nanguard._failure import Failure
 from nanguard._frameworks import equinox
 from nanguard._inline import pending
@@ -26,11 +24,14 @@ from nanguard._runners import fusing, traced
 from nanguard._runners.call import Call, LeafTypes, Runner
 from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
-from nanguard._runners.plain import PlainRunner, replay_of
+from nanguard._runners.plain import PlainRunner
 from nanguard._trouble import Contained
-from nanguard._watch import backlog, guilty_line, history, interrupts
+from nanguard._watch import backlog, guilty_line, interrupts, raised_first, rollback
 from nanguard._watch.backlog import Backlog, catch_up
+from nanguard._watch.course import Course
+from nanguard._watch.memory import Memory
 from nanguard._watch.policy import Policy
+from nanguard._watch.stable import Snapshot
 from nanguard._watch.unattended import Learner
 from nanguard._watch.waiting import Waiting, advice
 
@@ -52,7 +53,7 @@ class Guard:
         self._backlog = Backlog()
         self.fn, self.options, self.policy = fn, options, Policy()
         self.calls = self._failures = 0
-        self._recorder = history.Recorder(options.history) if options.history else None
+        self.memory = Memory(options)
         self._interprets = _settings.INTERPRET.read()
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
@@ -83,7 +84,9 @@ class Guard:
         except (RuntimeError, ValueError) as error:
             if (own := pending.unwrapped(error)) is not error:
                 raise own from None
-            self._explain(error, (args, kwargs))
+            if equinox.is_runtime_error(error):
+                started.add(self.options.name)
+                raised_first.explain(error, self, (args, kwargs))
             raise
         finally:
             if interrupts.postponed:
@@ -94,30 +97,6 @@ class Guard:
         guard = copy.copy(self)
         guard.fn, guard._runners = fn, {}
         return guard
-
-    def _explain(self, error: Exception, arguments: Inputs) -> None:
-        """If `equinox.error_if` stopped the step, and a NaN or Inf led to that, say where."""
-        if not equinox.is_runtime_error(error):
-            return
-        report = None
-        started.add(self.options.name)
-        with Contained("could not look for a NaN behind an error"):
-            if any(map(is_deleted, naming.flatten(arguments)[0])):
-                error.add_note(
-                    "nanguard cannot look for a NaN behind this: the inputs are donated."
-                )
-                return
-            step = self.options.ask_step(arguments) if self.options.step else self.calls
-            failure = Failure(
-                function=self.options.name,
-                step=self.options.as_step(step),
-                arrays=(),
-                recover=functools.cache(lambda: replay_of(self.fn, arguments)),
-                was_raised=True,
-            )
-            report = self.policy.annotate(error, failure, self.options)
-        if pending.diagnosing.get() and report:
-            raise NumericalInstabilityException(report, arguments) from error
 
     def clear_cache(self) -> None:
         if isinstance(runner := self._runners.pop(False, None), FusedRunner):
@@ -130,8 +109,13 @@ class Guard:
         runner = self._runners.get(is_eager) or self._new_runner(is_eager)
         options = self.options
         number = _COUNT if options.step is None else options.ask_step((args, kwargs))
+        course, snapshot = self.memory.course_of(threading.current_thread()), None
+        if options.keeps_stable:
+            with Contained("could not keep a stable state"):
+                snapshot = course.snapshots.take_if_due((args, kwargs), course.age, course.baseline)
+        take = functools.partial(self._take, number, course, snapshot)
         try:
-            return runner.run(args, kwargs, functools.partial(self._take, number))
+            return runner.run((args, kwargs), course.baseline.limits, take)
         except CannotFuse as error:
             reason = str(error)
         fallback = PlainRunner(self.fn, options)
@@ -139,9 +123,9 @@ class Guard:
         def settle(call: Call) -> Any:  # the bare step works, so the fault was nanguard's
             self._runners[is_eager] = fallback
             self._say_not_fused(reason)
-            return self._take(number, call)
+            return take(call)
 
-        return fallback.run(args, kwargs, settle)
+        return fallback.run((args, kwargs), course.baseline.limits, settle)
 
     def _new_runner(self, is_eager: bool) -> Runner:
         runner: Runner = PlainRunner(self.fn, self.options)
@@ -156,13 +140,16 @@ class Guard:
         self._runners[is_eager] = runner
         return runner
 
-    def _take(self, number: object, call: Call) -> Any:
+    def _take(self, number: object, course: Course, snapshot: Snapshot | None, call: Call) -> Any:
         """Settle the call now; or with `lag`, an earlier one."""
         try:
             call.number, call.thread = number, threading.current_thread()
             if number is _COUNT:
                 call.number = self.calls
             self.calls += 1
+            call.age, course.age, course.newest = course.age, course.age + 1, call
+            if snapshot:
+                snapshot.name_after(call)
             if self._learner:
                 self._learner.note_call(call)
             call.prepare()
@@ -177,6 +164,8 @@ class Guard:
         except KeyboardInterrupt:
             if not self._can_return_despite_interrupt(call):
                 raise
+        finally:
+            course.newest = None
         result, call.result = call.result, None
         return result
 
@@ -219,15 +208,14 @@ class Guard:
         passes = call.passes_screen()
         if self._waiting and (share := self._waiting.add(start)):
             self._say_what_waiting_costs(share, call)
-        if self._recorder is not None:
-            self.record(self.options.as_step(call.number), call.checked, call.sizes)
+        self.memory.note(call, passes=passes)
         if not passes:
             with undisturbed():
                 failure = call.failure()
                 if failure:
                     step = self.options.as_step(call.number)
                     failure = dataclasses.replace(failure, step=step, thread=call.thread)
-                if failure and self._learner:
+                if failure and self._learner and not failure.spike:
                     failure = self._without_what_is_meant(failure, call)
                 if failure and call.lag and self.options.stops:
                     pending.drain_earlier(call.thread, call.order)  # the cause may be in those
@@ -245,25 +233,49 @@ class Guard:
             self._report_health(call)
 
     def _fail(self, call: Call, failure: Failure) -> None:
+        failure, stable = self.memory.look_back(failure, call)
+        if stable is not None and not self._sees_a_frameworks_arguments():
+            step, restore = self.options.as_step(stable.number), stable.arguments
+            failure = dataclasses.replace(failure, stable=lambda: (step, restore()))
         if self.options.stops:
             for doomed in (call, *self._backlog.get(call.thread, ())):
                 doomed.release_result()
-        elif self.options.on_error == "skip" and self._learner and self._learner.feedback.is_absent:
-            reason = "no result has come back as an argument, so the function has no state"
-            failure = dataclasses.replace(failure, why_not_skipped=reason)
-        elif self.options.on_error == "skip":
-            with Contained() as skipping:
-                call.result = call.skipped(failure.recover)
-            failure = dataclasses.replace(failure, why_not_skipped=skipping.reason)
+        elif self.options.restores:
+            with Contained() as restoring:
+                failure = self._restore(call, failure, stable)
+            failure = dataclasses.replace(failure, why_not_skipped=restoring.reason)
         call.is_settled = True
         try:
             self.respond(failure)
         except BaseException as error:
             if self.options.stops or not isinstance(error, KeyboardInterrupt):
                 backlog.note_stop(call.thread)
+                self.memory.course_of(call.thread).note_stop(stable if failure.rise else None)
                 with Contained(), undisturbed():  # if the inputs are gone, the report says so
                     call.put_back(failure.recover())
             raise
+        finally:
+            if self.memory.note_spike(call, failure):
+                self.policy.skips_in_a_row.pop(call.thread, None)
+
+    def _restore(self, call: Call, failure: Failure, stable: Snapshot | None) -> Failure:
+        if self._learner and self._learner.feedback.is_absent:
+            reason = "no result has come back as an argument, so the function has no state"
+            raise CannotReplay(reason)
+        if self.options.on_error == "skip":
+            call.result = call.skipped(failure.recover)
+            return failure
+        course = self.memory.course_of(call.thread)
+        number = rollback.roll_back(self.fn, call, failure, course, stable)
+        unread = self._backlog.of(call.thread)
+        while unread:  # they come after the failure, and have been taken back with it
+            unread.pop().is_settled = True
+        return dataclasses.replace(failure, rolled_back_to=self.options.as_step(number))
+
+    def _sees_a_frameworks_arguments(self) -> bool:
+        """As the switch does, which guards the jit inside a framework's wrapper."""
+        is_switched = self.options.from_switch and jits.is_jitted(self.fn)
+        return is_switched and _frameworks.adapter_for(jits.function_of(self.fn)) is not None
 
     def _without_what_is_meant(self, failure: Failure, call: Call) -> Failure | None:
         assert self._learner is not None
@@ -291,14 +303,13 @@ class Guard:
             self.policy.skips_in_a_row.pop(thread, None)
 
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
-        with Contained("lost a step of history="):
-            if self._recorder and (growth := self._recorder.add(step, checked, sizes)):
-                growth.emit(self.options, step)
+        self.memory.note_sizes(step, checked, sizes)
 
     def respond(self, failure: Failure) -> None:
         self._failures += 1
-        series = self._recorder.series() if self._recorder else {}
-        self.policy.respond(dataclasses.replace(failure, history=series), self.options)
+        if failure.thread is None:  # a traced call
+            failure = self.memory.look_back(failure, None)[0]
+        self.policy.respond(failure, self.options)
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -322,5 +333,5 @@ class Guard:
             step=self.options.as_step(call.number),
             calls=self.calls,
             failures=self._failures,
-            **(self._recorder.latest() if self._recorder else {}),
+            **(self.memory.recorder.latest() if self.memory.recorder else {}),
         )

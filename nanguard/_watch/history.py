@@ -2,12 +2,17 @@
 
 import collections
 import math
+import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard._diagnosis import trends
+from nanguard._events import delivery
+from nanguard._failure import Rise
 from nanguard._options import Options
 from nanguard._render import strict_json
 from nanguard._runners.call import LeafTypes
@@ -18,6 +23,8 @@ _LEAST_GROWTH = math.log(8)
 _LEAST_PACE = 0.7  # last gap over first: sums that start from zero grow fast, but slow down
 _NOTABLE = 0.1  # as a power of the limit: 7,000 in float32, 3 in float16
 _NEAR_LIMIT = 0.25
+_VALUES_LOGGED = 100
+_SECONDS_PER_LEAF, _BURST = 5e-3, 30.0  # sinks get 200 leaves a second, after the first 6,000
 
 
 class Growth(NamedTuple):
@@ -47,6 +54,7 @@ class Recorder:
         )
         self._limits = self._records = np.zeros(0)
         self._warned = False
+        self._busy_until = -math.inf
 
     def add(self, step: int | None, leaves: LeafTypes, sizes: Any) -> Growth | None:
         """Give the first sign of an overflow ahead. A row with no step follows the one before."""
@@ -72,17 +80,33 @@ class Recorder:
         return {"absmax": peaks.max(), "limit_share": (peaks / self._limits).max()}
 
     def series(self) -> dict[str, Any]:
-        """`Report.history`: the leaves that began to grow first come first."""
+        """For `Report.history`."""
         rows = list(self._rows)[-self._length :]
-        steps = [step for step, _ in rows]
-        found = []
+        steps, found = [step for step, _ in rows], {}
         for i, (path, _) in enumerate(self._leaves):
             peaks, rms = np.array([row[i] for _, row in rows]).T
-            onset = _onset(peaks)
+            onset = trends.onset(peaks)
             since = None if onset is None else steps[onset]
-            series = {"steps": steps, "absmax": peaks, "rms": rms, "growing_since": since}
-            found.append((len(rows) if onset is None else onset, path, strict_json.strict(series)))
-        return {path: series for _, path, series in sorted(found, key=lambda item: item[0])}
+            found[path] = {"steps": steps, "absmax": peaks, "rms": rms, "growing_since": since}
+        return dict(strict_json.strict(found))
+
+    def rises(self) -> list[Rise]:
+        """The leaves that ran away before the latest step, the earliest first."""
+        rows, found = list(self._rows)[:-1], []
+        for i, (path, _) in enumerate(self._leaves):
+            peaks = np.array([row[i, 0] for _, row in rows])
+            if (onset := trends.onset(peaks)) is not None and np.isfinite(peaks[-1]):
+                before, after = peaks[onset - 1].item(), peaks[-1].item()
+                found.append(Rise(path, rows[onset][0], before, rows[-1][0], after))
+        return sorted(found, key=lambda rise: rise.onset)
+
+    def send_latest(self, function: str) -> None:
+        """To the sinks that chart each leaf, as often as they can bear it."""
+        now, (step, row) = time.monotonic(), self._rows[-1]
+        self._busy_until = max(self._busy_until, now - _BURST)
+        if self._busy_until <= now:
+            self._busy_until += len(row) * _SECONDS_PER_LEAF
+            delivery.send_sizes(function, step, [path for path, _ in self._leaves], row)
 
     def _start(self, leaves: LeafTypes) -> None:
         self._leaves = leaves
@@ -116,12 +140,20 @@ class Recorder:
         return headroom / rate if headroom < -math.log(_NEAR_LIMIT) and rate > 0 else math.inf
 
 
-def _onset(peaks: np.ndarray) -> int | None:
-    """The step from which a leaf stayed above twice its earlier level, if it then grew a lot."""
-    finite = peaks[: int(np.argmin(np.isfinite(peaks))) if not np.isfinite(peaks).all() else None]
-    if len(finite) < 2:
-        return None
-    base = np.median(finite[: max(1, len(finite) // 4)])
-    if not finite[-1] > math.exp(_LEAST_GROWTH) * base:
-        return None
-    return int(np.flatnonzero(finite <= 2 * base)[-1]) + 1
+def merged(scalars: dict[str, Any], leaves: dict[str, Any]) -> dict[str, Any]:
+    """`Report.history`: those that began to grow first come first."""
+
+    def onset(item: tuple[str, Any]) -> float:
+        return math.inf if item[1]["growing_since"] is None else item[1]["growing_since"]
+
+    return dict(sorted((scalars | leaves | scalars).items(), key=onset))
+
+
+def for_a_log(history: Mapping[str, Any]) -> dict[str, Any]:
+    """With only the latest of each scalar's thousand values, so that a log line stays short."""
+
+    def cut(series: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {key: x for key, x in series.items() if key != "earlier"}
+        return {key: x[-_VALUES_LOGGED:] if isinstance(x, list) else x for key, x in kept.items()}
+
+    return {path: cut(x) if "values" in x else x for path, x in history.items()}

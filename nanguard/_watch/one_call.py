@@ -24,7 +24,8 @@ def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Re
         with emitting.muted():
             guard_like(Guard(fn, options))(*_copied(arguments))
     except NumericalInstabilityException as error:
-        return error.report if options.step else dataclasses.replace(error.report, step=None)
+        step = error.report.step if options.step else None
+        return dataclasses.replace(error.report, step=step, history={})
     finally:
         pending.diagnosing.reset(token)
     return None
@@ -33,6 +34,7 @@ def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Re
 def guard_like(guard: Guard) -> Guard:
     """A guard that raises at once, and shares no counts or unread calls with this one."""
     changes: Any = {"on_error": "raise", "state": None, "lag": 0, "history": 0, "bundle_dir": None}
+    changes |= {"spikes": (), "keep_stable": False}
     return Guard(guard.fn, dataclasses.replace(guard.options, **changes))
 
 

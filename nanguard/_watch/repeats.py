@@ -84,4 +84,4 @@ class Repeats:
 
 def _symptoms(failure: Failure) -> Hashable:
     arrays = tuple((array.path, bool(array.nan)) for array in failure.arrays)
-    return arrays, failure.flags, failure.bad_inputs, failure.boundary
+    return arrays, failure.flags, failure.bad_inputs, failure.boundary, bool(failure.spike)

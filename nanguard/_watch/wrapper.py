@@ -70,6 +70,11 @@ class Watched(Wrapper, Generic[_P, _R]):
         """The latest call's report, or None if that call was healthy."""
         return self._guard.policy.last_report
 
+    @property
+    def history(self) -> dict[str, Any]:
+        """The run so far, as in `Report.history`. With `lag`, without the calls that are unread."""
+        return self._guard.memory.history()
+
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             # A guard that is traced stays in JAX's cache, and so must be the real one.

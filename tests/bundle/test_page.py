@@ -9,6 +9,7 @@ from playwright.sync_api import sync_playwright
 import nanguard
 from nanguard import _cli
 from tests.helpers import failure, sharded
+from tests.watch import runs
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +83,24 @@ def test_the_trail_and_a_report_with_no_origin(browser):
     page.set_content(failure(nanguard.check_finite, np.nan, LABEL).report._repr_html_())
     assert LABEL in page.inner_text("h1")
     assert "Origin not found" in page.inner_text("article")
+
+
+def test_a_divergence_leads_with_the_loss_and_its_onset(browser):
+    def many_leaves(state, batch, rate):
+        state, loss = runs.step(state, batch, rate)
+        return {**state, "copies": [state["w"] * loss for _ in range(20)]}, loss
+
+    step = nanguard.watch(jax.jit(many_leaves), history=50)
+    page = browser.new_page()
+    page.set_content(failure(runs.train, step, 200, hot=range(100, 200)).report._repr_html_())
+    assert page.inner_text("article p").startswith("Cause: divergence, from step 101")
+    chart = page.locator(".scalars-chart")
+    assert (
+        "log scale" in chart.text_content() and "1e" in chart.locator(".tick").last.text_content()
+    )
+    assert chart.locator(".onset").text_content().strip() == "onset, step 101"
+    line, mark = (chart.locator(part).first.bounding_box() for part in ("polyline", ".onset path"))
+    assert 0.9 < (mark["x"] - line["x"]) / line["width"] < 1
+    assert page.locator(".leaves-chart").is_visible() and not page.locator(".leaves").is_visible()
+    page.click("summary")
+    assert page.locator(".leaves").is_visible()

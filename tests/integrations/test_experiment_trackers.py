@@ -31,6 +31,13 @@ def test_tensorboards_reader_gets_the_counts_and_the_report(tmp_path):
     points = [(point.step, point.value) for point in reader.Scalars("nanguard/train_step/skipped")]
     assert points[-2:] == [(3, 1), (5, 2)]
     assert reader.Scalars("nanguard/train_step/absmax")[0].value > 0
+    sizes = reader.Scalars("nanguard/train_step/leaf_rms/return.0.params.w")
+    assert [point.step for point in sizes] == [0, 1, 2, 4, 6, 7]
+    assert (
+        0
+        < sizes[0].value
+        < reader.Scalars("nanguard/train_step/leaf_absmax/return.0.params.w")[0].value
+    )
     (text,) = reader.Tensors("nanguard/train_step/report/text_summary")
     assert text.tensor_proto.string_val[0].decode().startswith("    NaN in train/<step> at step 3")
 
@@ -69,6 +76,8 @@ def test_wandb_gets_the_counts_and_the_users_steps_survive(stride, tmp_path, mon
     assert mine == [(number * (stride or 1), number) for number in range(8)]
     skips = {row.get("nanguard/step"): row.get("nanguard/train_step/skipped") for row in rows}
     assert (skips[3], skips[5]) == (1, 2)
+    name = "nanguard/train_step/leaf_rms/return.0.params.w"
+    assert [row["nanguard/leaf_step"] for row in rows if name in row][-4:] == [2, 4, 6, 7]
     summary = as_dict(item for record in records for item in record.summary.update)
     assert "# culprit" in summary["nanguard/train_step/report"]
 

@@ -116,14 +116,11 @@ for number in range(9):
 """
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"lag": 2}, {"on_error": "skip", "lag": 1, "max_skips": 0}]
-)
-def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path, options):
+def in_two_processes(source, tmp_path, options):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, script(tmp_path, WORKER), address]
+    command = [sys.executable, script(tmp_path, source), address]
     workers = [
         subprocess.Popen(
             [*command, process, tmp_path / "bundles", json.dumps(options)], stdout=subprocess.PIPE
@@ -131,12 +128,17 @@ def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path, opt
         for process in "01"
     ]
     try:
-        first, second = (
-            json.loads(w.communicate(timeout=120)[0].splitlines()[-1]) for w in workers
-        )
+        return [json.loads(w.communicate(timeout=120)[0].splitlines()[-1]) for w in workers]
     finally:
         for worker in workers:
             worker.kill()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lag": 2}, {"on_error": "skip", "lag": 1, "max_skips": 0}]
+)
+def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path, options):
+    first, second = in_two_processes(WORKER, tmp_path, options)
     assert first["step"] == second["step"] == 5
     assert first["origin"] == second["origin"]
     assert (first["origin"]["primitive"], first["origin"]["index"]) == ("log", [2, 0])
@@ -144,3 +146,29 @@ def test_two_processes_raise_at_the_same_step_with_the_same_origin(tmp_path, opt
     bundles = [nanguard.load_bundle(path) for path in (tmp_path / "bundles").iterdir()]
     assert [bundle.inputs[0][1][:, 0].tolist() for bundle in bundles] == [[2, 2, -1, -1]] * 2
     assert bundles[0].replay() is not None
+
+
+ROLLING_BACK = (
+    WORKER.split("def update")[0]
+    + """
+def update(w, x, rate):
+    loss, grad = jax.value_and_grad(lambda w: jnp.mean((x @ w - 1) ** 2) + (w * w).sum() / 10)(w)
+    return w - rate * grad, loss
+
+step = nanguard.watch(jax.jit(update, donate_argnums=0), **options)
+w = place(np.zeros(3, np.float32))
+with nanguard.testing.capture_events() as events:
+    for number in range(120):
+        x = np.full((2, 3), 99 if (number, process) == (70, 1) else 1 + number % 2 / 5, np.float32)
+        w, loss = step(w, place(x, "data"), 50.0 if number == 100 else 0.1)
+print(json.dumps([[[e["step"], e["to_step"]] for e in events if "to_step" in e], float(loss)]))
+"""
+)
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_two_processes_roll_back_together(tmp_path, lag):
+    options = {"on_error": "rollback", "spikes": "return[1]", "lag": lag}
+    first, second = in_two_processes(ROLLING_BACK, tmp_path, options)
+    assert first == second
+    assert first[0][0] == [70, 70] and first[0][1] == [101, 64] and first[1] < 0.1

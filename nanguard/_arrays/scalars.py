@@ -1,0 +1,150 @@
+"""A step's scalar results, such as the loss, which ride to the host at the end of its screen."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nanguard._arrays import naming, screening, state
+from nanguard._arrays.predicates import as_array, in_device_memory, is_inexact
+from nanguard._errors import UsageError
+
+MOST = 16
+
+_SPIKE, _NO_SPIKE = np.array([[screening.SPIKE, 0], [0, 0]], np.uint32)
+
+
+class Scalars(NamedTuple):
+    """Which scalars a screen carries. The first `watched` of them may not pass their limits."""
+
+    paths: tuple[str, ...] = ()
+    dtype: Any = np.float32
+    watched: int = 0
+
+    def values(self, screen: np.ndarray | bytes) -> np.ndarray:
+        return np.frombuffer(screen, self.dtype, offset=screening.HEAD_BYTES)
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """For each watched scalar: above what value it is a spike, and where it has been of late."""
+
+    highest: Sequence[float] = ()
+    usual: Sequence[float] = ()
+
+    @functools.cached_property
+    def on_host(self) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.array([*self.highest, *[np.inf] * MOST][:MOST], np.float32)
+
+    @functools.cached_property
+    def on_device(self) -> jax.Array:
+        return jax.device_put(self.on_host)
+
+
+class Spike(NamedTuple):
+    """A finite scalar that passed its limit. `position` is its place among the `scalars`."""
+
+    scalars: Scalars
+    position: int
+    value: float
+    limit: float
+    usual: float
+
+    @property
+    def path(self) -> str:
+        return self.scalars.paths[self.position]
+
+
+def is_scalar(leaf: Any, replicas: int = 1) -> bool:
+    """`pmap` gives a scalar once for each of its `replicas`."""
+    if not is_inexact(leaf) or (array := as_array(leaf)).dtype.kind == "c":
+        return False
+    return array.size == 1 or array.shape == (replicas,)
+
+
+def choose(
+    leaves: naming.NamedLeaves,
+    selection: screening.Selection,
+    spikes: Sequence[str],
+    replicas: int = 1,
+) -> tuple[Scalars, list[Any]]:
+    """Those that `spikes` names; then a loss; then those that lie least deep in the result."""
+    found = {path: leaf for path, leaf in leaves if is_scalar(leaf, replicas)}
+    watched = {path for path in found if naming.matches(path, spikes)}
+    if len(watched) > MOST:
+        raise UsageError(f"spikes= matches {len(watched)} scalars. Name at most {MOST}.")
+    wanted = (
+        path for path, leaf in found.items() if path in watched or selection.checks(path, leaf)
+    )
+    paths = sorted(wanted, key=lambda path: (path not in watched, *_rank(path)))[:MOST]
+    is_wide = any(as_array(found[path]).dtype.itemsize > 4 for path in paths)
+    scalars = Scalars(tuple(paths), np.float64 if is_wide else np.float32, len(watched))
+    return scalars, [found[path] for path in paths]
+
+
+@functools.lru_cache(maxsize=4096)
+def _rank(path: str) -> tuple[bool, int]:
+    is_loss = "loss" in path.lower() and not state.LOSS_SCALE.search(path)
+    return not is_loss, len(state.prefixes(path))
+
+
+def attach(screen: Any, scalars: Scalars, values: Sequence[Any], limits: Any, xp: Any = jnp) -> Any:
+    """The screen with the values after it, and its `SPIKE` bit set if one is above its limit."""
+    if not values:
+        return screen
+    if xp is jnp:
+        values = lax.optimization_barrier(lax.stop_gradient(list(map(in_device_memory, values))))
+    row = xp.stack([xp.asarray(value, scalars.dtype).mean() for value in values])
+    if scalars.watched:
+        has_spike = _are_spikes(row[: scalars.watched], limits, xp).any()
+        screen = screen | xp.where(has_spike, _SPIKE, _NO_SPIKE)
+    return xp.concatenate([screen, row.view(np.uint32)])
+
+
+def screen_in_place(
+    selection: screening.Selection,
+    leaves: naming.NamedLeaves,
+    spikes: Sequence[str],
+    limits: Limits,
+    replicas: int,
+) -> tuple[list[screening.Screen], Scalars]:
+    """As `Selection.screen_in_place`. The first screen carries the scalars that lie with it."""
+    leaves = [leaf for leaf in leaves if screening.is_concrete(leaf[1])]
+    scalars, values = choose(leaves, selection, spikes, replicas)
+    if not values:
+        return selection.screen_in_place(leaves), scalars
+    place = screening.place_of(values[0])
+    beside, elsewhere = list[Any](), list[Any]()
+    for leaf in leaves:
+        (beside if screening.place_of(leaf[1]) == place else elsewhere).append(leaf)
+    if any(screening.place_of(value) != place for value in values):
+        scalars, values = choose(beside, selection, spikes, replicas)
+    if place is None:
+        first = attach(_NO_SPIKE, scalars, values, limits.on_host, np)
+        return [first, *selection.screen_in_place(leaves)], scalars
+    checks = tuple(selection.check_for(*leaf) for leaf in beside)
+    with screening.for_own_program():
+        bounds = limits.on_device if scalars.watched else None
+        first = _screen_and_attach([x for _, x in beside], checks, scalars, values, bounds)
+    return [first, *selection.screen_in_place(elsewhere)], scalars
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _screen_and_attach(leaves: Any, checks: Any, scalars: Scalars, values: Any, limits: Any) -> Any:
+    return attach(screening.screen(leaves, checks), scalars, values, limits)
+
+
+def first_spike(scalars: Scalars, screen: np.ndarray, limits: Limits) -> Spike:
+    values = scalars.values(screen)[: scalars.watched]
+    i = int(_are_spikes(values, limits.on_host, np).argmax())
+    return Spike(scalars, i, float(values[i]), float(limits.on_host[i]), limits.usual[i])
+
+
+def _are_spikes(values: Any, limits: Any, xp: Any) -> Any:
+    return xp.isfinite(values) & (values > limits[: len(values)].astype(values.dtype))

@@ -1,0 +1,68 @@
+"""Which arguments are the batch, and the same batch with other rows."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from nanguard._arrays import naming, state
+from nanguard._failure import Replay
+from nanguard._program.trace import Trace
+
+_ROWS_NAMED = 8
+
+
+def arguments(inputs: naming.NamedLeaves) -> dict[str, naming.NamedLeaves]:
+    found: dict[str, naming.NamedLeaves] = {}
+    for path, leaf in inputs:
+        if hasattr(leaf, "shape"):
+            found.setdefault(state.prefixes(path)[0], []).append((path, leaf))
+    return found
+
+
+def data_arguments(trace: Trace, inputs: naming.NamedLeaves) -> dict[str, naming.NamedLeaves]:
+    """Those whose like the step does not return, as it does its state's."""
+    outputs = zip(trace.output_paths, trace.pure_jaxpr.out_avals, strict=True)
+    named = [leaf for leaf in outputs if leaf[0] is not None]
+    returned, paths = set(state.structures(named).values()), dict(named)
+    return {
+        name: leaves
+        for name, leaves in arguments(inputs).items()
+        if state.structures(leaves)[name] not in returned
+        and not any(path in paths for path, _ in leaves)
+    }
+
+
+def leaves_with_rows(replay: Replay, size: int) -> naming.NamedLeaves:
+    """The leaves of each argument that has `size` rows throughout, and is not the step's state."""
+    given = arguments(replay.inputs)
+    fitting = [
+        name
+        for name, leaves in given.items()
+        if {leaf.shape[0] for _, leaf in leaves if leaf.shape} == {size}
+    ]
+    data = [name for name in data_arguments(replay.trace(), replay.inputs) if name in fitting]
+    if not data and len(fitting) == 1:  # the step only maps its batch to something of its shape
+        data = fitting
+    batch = [(path, leaf) for name in data for path, leaf in given[name] if leaf.shape]
+    # Plain vectors are examples only if there is something else that they are fed to.
+    has_model = any(x.shape for name in given if name not in data for _, x in given[name])
+    return batch if has_model or any(leaf.ndim > 1 for _, leaf in batch) else []
+
+
+def with_rows(batch: naming.NamedLeaves, rows: np.ndarray) -> dict[str, Any]:
+    """With the shapes unchanged, nothing is compiled again."""
+
+    def like(leaf: Any) -> Any:
+        values = np.asarray(leaf)[rows]
+        is_placed = getattr(leaf, "committed", False)
+        return jax.device_put(values, leaf.sharding) if is_placed else values
+
+    return {path: like(leaf) for path, leaf in batch}
+
+
+def listed(rows: list[int]) -> str:
+    words = [str(row) for row in rows[:_ROWS_NAMED]]
+    if len(rows) > _ROWS_NAMED:
+        words.append(f"{len(rows) - _ROWS_NAMED} more")
+    return f"rows {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"row {words[0]}"

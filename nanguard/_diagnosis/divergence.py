@@ -1,0 +1,52 @@
+"""What the run's earlier steps add to a report: a divergence, or a spike."""
+
+import dataclasses
+
+from nanguard._arrays.scalars import Spike
+from nanguard._diagnosis.blame import Finding
+from nanguard._failure import Failure, Rise
+from nanguard._options import Options
+from nanguard._render import text
+
+_LEAVES_NAMED = 3
+
+
+def reconsidered(finding: Finding, failure: Failure, options: Options) -> Finding:
+    """An overflow that ends a runaway is its symptom, unless an outlier in this batch made it."""
+    if finding.cause != "overflow" or failure.rise is None or finding.growth.is_from_outlier:
+        return finding
+    parts = _in_words(failure.rise), _first_leaves(failure), _way_back(options)
+    hint = " ".join(filter(None, parts))
+    return dataclasses.replace(finding, cause="divergence", hint=hint, onset=failure.rise.onset)
+
+
+def of_spike(spike: Spike, failure: Failure, *, has_rows: bool) -> Finding:
+    value, usual, limit = map(text.number, (spike.value, spike.usual, spike.limit))
+    reason = f"{spike.path} is {value}. It has been near {usual}, and its limit was {limit}"
+    hint = "Look at those rows of the batch." if has_rows else None
+    if not has_rows and failure.rise is not None:
+        hint = _in_words(failure.rise)
+    return Finding(verdict="spike", cause="spike", reason=reason, hint=hint)
+
+
+def _in_words(rise: Rise) -> str:
+    before, after = text.number(rise.before), text.number(rise.after)
+    return (
+        f"{rise.path} was {before} before step {rise.onset}, and {after} by step {rise.last_step}."
+    )
+
+
+def _first_leaves(failure: Failure) -> str:
+    grown = [
+        f"{path} (step {series['growing_since']})"
+        for path, series in failure.history.items()
+        if series["growing_since"] is not None and "values" not in series
+    ]
+    return f"First to leave their trend: {', '.join(grown[:_LEAVES_NAMED])}." if grown else ""
+
+
+def _way_back(options: Options) -> str:
+    advice = "Look at what changed just before the onset, such as the learning rate or the data."
+    if options.keeps_stable:
+        return f"{advice} Resume from exc.stable: exc.inputs has diverged."
+    return f"{advice} exc.inputs has diverged too; keep_stable=True keeps a state that has not."

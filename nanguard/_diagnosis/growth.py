@@ -1,0 +1,120 @@
+"""For an overflow: follows the largest value back to where values were first large."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._diagnosis import batches, origin
+from nanguard._diagnosis.evidence import Evidence
+from nanguard._diagnosis.lineage import Element, Lineage
+from nanguard._diagnosis.recall import Recall
+from nanguard._program.ir import Loop, Op, Var
+from nanguard._render import text
+from nanguard._trouble import Contained
+from nanguard.report import Frame, GrowthStage
+
+_MOST_STEPS = 600
+_MOST_REPLAYS = 8
+_LEAPS_SHOWN = 3
+_LEAST_LEAP = 4.0
+_OUTLIER = 1000.0  # times the median of its leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """The stages, oldest first, and what they say in words."""
+
+    stages: tuple[GrowthStage, ...] = ()
+    sentence: str = ""
+    is_from_outlier: bool = False
+
+
+class _Link(NamedTuple):
+    """An element on the way, and the operation that made it; None for an argument or a constant."""
+
+    element: Element
+    op: Op | None
+
+    @property
+    def size(self) -> float:
+        return float(abs(self.element.value))
+
+
+def follow(evidence: Evidence) -> Growth:
+    links, start = _walk(evidence)
+    if not links:
+        return Growth()
+    sizes = [start or links[0].size, *(link.size for link in links)]
+    leaps = [after / before if before else 1.0 for before, after in itertools.pairwise(sizes)]
+    largest = sorted(range(len(links)), key=lambda i: -leaps[i])[:_LEAPS_SHOWN]
+    shown = sorted({0, len(links) - 1, *(i for i in largest if leaps[i] >= _LEAST_LEAP)})
+    if len(shown) > 1 and links[shown[-1]].size == links[shown[-2]].size:
+        shown.pop()
+    stages = tuple(_stage(evidence, links[i]) for i in shown)
+    if start is None:
+        return Growth(stages, f"The values were large already at {_place(links[0])}.")
+    leap = ""
+    if leaps[largest[0]] >= max(_LEAST_LEAP, links[0].size if stages[0].input else 0):
+        link, before = links[largest[0]], text.number(sizes[largest[0]])
+        what = "The loop" if isinstance(link.op, Loop) else link.op and link.op.name
+        leap = f"{what} at {_place(link)} took {before} to {text.number(link.size)}."
+    if stages[0].input is None or links[0].size < _large(evidence):
+        return Growth(stages, leap)
+    source, is_outlier = _of_argument(evidence, links[0].element, stages[0].input)
+    return Growth(stages, f"{source} {leap}".strip(), is_outlier)
+
+
+def _walk(evidence: Evidence) -> tuple[list[_Link], float | None]:
+    """The links, oldest first; and the size that fed the oldest. None if it was not reached."""
+    recall = Recall(evidence.search, evidence.birth, _MOST_REPLAYS)
+    lineage, links = Lineage(recall, evidence.birth), list[_Link]()
+    with Contained():  # what was found so far stands
+        element = lineage.feeder(lineage.of_birth(), "finite")
+        while element is not None and (not links or abs(element.value) >= _large(evidence)):
+            if len(links) == _MOST_STEPS:
+                return links[::-1], None
+            links.append(_Link(*lineage.made_by(element)))
+            element = lineage.largest_into(*links[-1])
+        return links[::-1], 0.0 if element is None else float(abs(element.value))
+    return links[::-1], None
+
+
+def _large(evidence: Evidence) -> float:
+    return 100.0 if float(jnp.finfo(evidence.dtype).max) > 1e5 else 16.0
+
+
+def _stage(evidence: Evidence, link: _Link) -> GrowthStage:
+    atom = link.element.atom
+    if link.op is None and isinstance(atom, Var):
+        return GrowthStage(input=evidence.path_of(atom), absmax=link.size)
+    site = link.op.site if link.op else atom.site  # type: ignore[union-attr]
+    frame = site.user_frame or Frame()
+    return GrowthStage(
+        primitive=link.op.name if link.op else None,
+        file=frame.file or None,
+        line=frame.line or None,
+        scope=site.scope,
+        absmax=link.size,
+    )
+
+
+def _place(link: _Link) -> str:
+    return origin.place(link.op or link.element.atom)  # type: ignore[arg-type]
+
+
+def _of_argument(evidence: Evidence, element: Element, path: str) -> tuple[str, bool]:
+    """What the argument held, and whether that is an outlier in the data."""
+    index = f" at {list(element.index)}" if element.index else ""
+    fact = f"{path} came in holding {text.number(element.value)}{index}"
+    inputs = list(zip(evidence.trace.input_paths, evidence.search.inputs, strict=True))
+    data = batches.data_arguments(evidence.trace, inputs).values()
+    if not any(path == own for leaves in data for own, _ in leaves):
+        return f"{fact}, so it grew before this call.", False
+    sizes = np.abs(np.asarray(dict(inputs)[path]).astype(np.complex128))
+    usual = float(np.median(sizes[np.isfinite(sizes) & (sizes > 0)]))
+    if abs(element.value) < _OUTLIER * usual:
+        return f"{fact}.", False
+    return f"{fact}: an outlier, as half of its values are within {text.number(usual)}.", True

@@ -1,0 +1,67 @@
+"""Looks for the batch rows behind a spike, by running the step on parts of its batch."""
+
+import heapq
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from nanguard._arrays import naming
+from nanguard._arrays.scalars import Spike
+from nanguard._diagnosis import batches
+from nanguard._diagnosis.budget import Budget
+from nanguard._failure import Replay
+from nanguard.report import WhatIf
+
+_MOST_SPLITS = 24
+
+_Measure = Callable[[np.ndarray], float]  # the scalar, on a batch of these rows
+
+
+def find(replay: Replay, spike: Spike, budget: Budget) -> WhatIf | None:
+    """Rows are named only if the step really ran without them, and had no spike."""
+    if jax.process_count() > 1:
+        return None
+    data = batches.data_arguments(replay.trace(), replay.inputs).values()
+    sizes = [x.shape[0] for leaves in data for _, x in leaves if x.shape and x.shape[0] > 1]
+    for size in dict.fromkeys(sizes):
+        if batch := batches.leaves_with_rows(replay, size):
+            measure = _measuring(replay, spike, batch, budget)
+            if rows := _guilty_rows(measure, size, spike.limit):
+                change = f"without batch {batches.listed(rows)} (other rows stood in)"
+                return WhatIf(change=change, finite=True)
+    return None
+
+
+def _measuring(replay: Replay, spike: Spike, batch: naming.NamedLeaves, budget: Budget) -> _Measure:
+    def measure(rows: np.ndarray) -> float:
+        budget.check()
+        changed = batches.with_rows(batch, np.resize(rows, len(batch[0][1])))
+        if replay.rerun is not None:
+            value = spike.scalars.values(replay.rerun(changed))[spike.position]
+        else:
+            outputs = replay.trace().run([changed.get(path, x) for path, x in replay.inputs])
+            value = np.mean(dict(replay.trace().visible(outputs))[spike.path])
+        return float(np.nan_to_num(value, nan=np.inf))
+
+    return measure
+
+
+def _guilty_rows(measure: _Measure, size: int, limit: float) -> list[int]:
+    """Halve the worst part until it is one row, and see whether the rest can do without it."""
+    everything, found = np.arange(size), list[int]()
+    suspects = [(-np.inf, 0, size)]
+    for _ in range(_MOST_SPLITS):
+        if not suspects:
+            break
+        _, start, end = heapq.heappop(suspects)
+        for part in ((start, (start + end) // 2), ((start + end) // 2, end)):
+            if (value := measure(np.arange(*part))) > limit:
+                heapq.heappush(suspects, (-value, *part))
+        while suspects and suspects[0][2] - suspects[0][1] == 1:
+            found.append(heapq.heappop(suspects)[1])
+            if 2 * len(found) > size:
+                return []
+            if measure(np.delete(everything, found)) <= limit:
+                return sorted(found)
+    return []

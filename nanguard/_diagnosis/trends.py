@@ -1,0 +1,46 @@
+"""When a series of numbers, one for each step, left its own trend for good."""
+
+import math
+
+import numpy as np
+
+_DOUBLED = math.log(2)
+_RAN_AWAY = math.log(8)
+_LOWER, _FAR_LOWER = math.log(1.25), math.log(100)
+_PATIENCE = 16  # steps
+_CALM = 64  # steps before the onset that show how far the series strays by itself
+
+
+def onset(values: np.ndarray) -> int | None:
+    """The position from which it stayed above twice its level, if it went on to grow eightfold."""
+    places = np.flatnonzero(np.isfinite(values) & (values != 0))
+    if len(places) < 2:
+        return None
+    sizes = np.log(np.abs(values[places].astype(np.float64)))
+    # A bias or a sum that starts from 0 grows by itself, though no faster than a square.
+    levels = sizes - 2 * np.log1p(places) if _rises_from_the_start(sizes) else sizes
+    trough = _trough(levels)
+    normal = np.median(levels[max(0, trough - 4) : trough + 1])
+    start = int(np.flatnonzero(levels <= normal + _DOUBLED)[-1]) + 1
+    if start == len(levels):
+        return None
+    end = slice(max(start, len(levels) - 3), None)  # a loss often zigzags on its way up
+    beyond_noise = sizes[end].max() - sizes[max(0, start - _CALM) : start].max()
+    has_run_away = levels[end].max() - normal > _RAN_AWAY and beyond_noise > _RAN_AWAY / 2
+    return int(places[start]) if has_run_away else None
+
+
+def _rises_from_the_start(sizes: np.ndarray) -> bool:
+    early = sizes[: max(2, len(sizes) // 4)]
+    return bool(np.median(early[-5:]) > early[0] + _DOUBLED or (np.diff(early) > 0).all())
+
+
+def _trough(levels: np.ndarray) -> int:
+    """Go back for as long as that leads downhill. The longer the slope, the longer the look."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(levels, 2, "edge"), 5)
+    smooth, best = np.median(windows, axis=1), len(levels) - 1
+    for place in reversed(range(best)):
+        is_near = best - place <= max(_PATIENCE, len(levels) - best)
+        if smooth[place] < smooth[best] - (_LOWER if is_near else _FAR_LOWER):
+            best = place
+    return best

@@ -1,0 +1,83 @@
+"""What a guard remembers of earlier calls, and what that adds to a failure."""
+
+import dataclasses
+import threading
+import weakref
+from typing import Any
+
+from nanguard._failure import Failure
+from nanguard._options import Options
+from nanguard._runners.call import Call, LeafTypes
+from nanguard._trouble import Contained
+from nanguard._watch import history
+from nanguard._watch.course import Course, View
+from nanguard._watch.stable import Snapshot
+
+_CALLS_OF_A_TRAINING_STEP = 16
+
+
+class Memory:
+    """A `Course` for each thread, and with `history=` one `Recorder` for them all."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.recorder = history.Recorder(options.history) if options.history else None
+        self._courses = weakref.WeakKeyDictionary[threading.Thread, Course]()
+        self._latest = Course()  # for a thread that only looks on
+
+    def course_of(self, thread: threading.Thread) -> Course:
+        if (course := self._courses.get(thread)) is None:
+            course = self._latest = self._courses[thread] = Course()
+        return course
+
+    def note(self, call: Call, *, passes: bool) -> None:
+        options, course = self._options, self.course_of(call.thread)
+        course.add(call, counts=passes or not options.restores)
+        if self.recorder is not None:
+            self.note_sizes(options.as_step(call.number), call.checked, call.sizes)
+        if call.scalars.watched and passes:
+            course.baseline.add(call.watched_values())
+        elif options.spikes and passes and call.age == _CALLS_OF_A_TRAINING_STEP:
+            # Globs from the environment need not match in every function.
+            message = f"spikes= matches no scalar result of {options.name}. It has: "
+            message += ", ".join(call.scalars.paths) or "none"
+            options.emit("nanguard.warning", message, kind="unchecked", leaves=[])
+
+    def note_sizes(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
+        assert self.recorder is not None
+        with Contained("lost a step of history="):
+            if growth := self.recorder.add(step, checked, sizes):
+                growth.emit(self._options, step)
+            self.recorder.send_latest(self._options.name)
+
+    def note_spike(self, call: Call, failure: Failure) -> bool:
+        """Gives True if it is the one that makes a new level of them."""
+        options, course = self._options, self.course_of(call.thread)
+        if not (
+            failure.spike and course.baseline.add_spike(call.watched_values(), options.max_skips)
+        ):
+            return False
+        course.stalls, path = 0, failure.spike.path
+        message = f"{path} of {options.name} keeps spiking, so that counts as normal from now on."
+        options.emit("nanguard.warning", message, step=failure.step, kind="new_level", leaf=path)
+        return True
+
+    def history(self, view: View | None = None) -> dict[str, Any]:
+        if view is None:
+            course = self._courses.get(threading.current_thread(), self._latest)
+            view = course.view(self._options.as_step)
+        leaves = self.recorder.series() if self.recorder else {}
+        return history.merged(view.series(self._options.history), leaves)
+
+    def look_back(self, failure: Failure, call: Call | None) -> tuple[Failure, Snapshot | None]:
+        """The failure with its past, and a snapshot from before its onset. No `call` if traced."""
+        with Contained("could not look back over the run"):
+            leaves = self.recorder.rises()[:1] if self.recorder else []
+            view = self.course_of(call.thread).view(self._options.as_step) if call else View([])
+            rises = (view.rises(before_age=call.age)[:1] if call else []) + leaves
+            rise = rises[0] if rises else None
+            failure = dataclasses.replace(failure, history=self.history(view), rise=rise)
+            if call is not None:
+                onset = min([call.age, *(view.age_at(x.onset) for x in rises)])
+                return failure, self.course_of(call.thread).snapshots.before(onset, call.age)
+        return failure, None

@@ -1,0 +1,84 @@
+"""`on_error="rollback"`: hands back a state from before the onset, in place of the newest."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nanguard._arrays import screening, state
+from nanguard._errors import CannotReplay
+from nanguard._failure import Failure
+from nanguard._options import Options
+from nanguard._runners.call import Call
+from nanguard._trouble import Contained
+from nanguard._watch.course import Course
+from nanguard._watch.stable import Snapshot
+
+_NO_WORSE = 0.25  # as a share
+
+
+def roll_back(
+    fn: Callable[..., Any],
+    failed: Call,
+    failure: Failure,
+    course: Course,
+    stable: Snapshot | None,
+) -> Any:
+    """Change the newest call's result. Gives the step whose state that is, or raises."""
+    newest, options = course.newest, failed.options
+    if newest is None:
+        raise CannotReplay("it was found after the last call, whose result had been handed back")
+    inputs = dict(newest.given())
+    outputs = {path: x for path, x in newest.outputs(of_refs=True) if x is not None}
+    refs = {path: x for path, x in outputs.items() if not path.startswith("return")}
+    pairs = state.match(list((refs | inputs).items()), list(outputs.items()), options.state)
+    held = set(pairs.values())
+    if stable is None and failure.rise is None:  # the first call of all has failed
+        stable = course.snapshots.at(failed.age)
+    if stable is None:
+        raise CannotReplay("no snapshot is from before the onset")
+    data = stable.leaves(fn, lambda path: path not in held)
+    then = course.view(options.as_step).values_at(stable.age)
+    if failure.rise is None and _is_sound(failed, failure, data, then, pairs):
+        _count(course, failed.age, options)
+        old, number = dict(failure.recover().inputs), failed.number
+    else:
+        _count(course, stable.age, options)
+        old, number = stable.leaves(fn, held.__contains__), stable.number
+        stable.was_resumed = True
+        course.baseline.go_back_to(stable.baseline)
+    if missing := held - old.keys():
+        raise CannotReplay(f"{min(missing)} is not among the arguments that were kept")
+    restored = state.restored(pairs, old, outputs)
+    if not options.selection.passes(restored.items()):
+        raise CannotReplay("the state to go back to is bad too")
+    newest.result = newest.result_with(restored)
+    return number
+
+
+def _count(course: Course, age: int, options: Options) -> None:
+    stalls = 0 if age > course.stalled_at else course.stalls
+    if stalls >= options.max_skips:
+        raise CannotReplay(f"max_skips={options.max_skips} rollbacks have brought no progress")
+    course.stalls, course.stalled_at, course.age = stalls + 1, max(age, course.stalled_at), age
+    course.snapshots.forget_after(age)
+
+
+def _is_sound(
+    call: Call,
+    failure: Failure,
+    data: Mapping[str, Any],
+    then: Mapping[str, float],
+    pairs: Mapping[str, str],
+) -> bool:
+    """Whether the state that came in does as well on the snapshot's batch as the snapshot did.
+
+    Then the fault was in this call's batch, and only this call needs to be taken back.
+    """
+    paths = call.scalars.paths[: call.scalars.watched or None]
+    judged = [i for i, path in enumerate(paths) if path not in pairs and path in then]
+    with Contained(expected=Exception):  # the batches may differ in shape
+        replay = failure.recover()
+        if judged and replay.rerun is not None and replay.inputs_are_exact:
+            now = call.scalars.values(screen := replay.rerun(data))
+            allowed = {i: then[paths[i]] + _NO_WORSE * abs(then[paths[i]]) for i in judged}
+            return screening.passes([screen]) and all(now[i] <= allowed[i] for i in judged)
+    return False

@@ -1,0 +1,111 @@
+"""How high a scalar may go, judged by how far it has jumped before.
+
+A multiple of the standard deviation takes the noise to be bell-shaped, and a minibatch loss is not.
+So the steps go in blocks, and each block's *jump* is its peak over the median of the block before.
+The limit lies several of the largest recent jumps above the latest median. For a very noisy loss
+that would be out of reach, so the limit is also at most a few times the highest value ever.
+"""
+
+import collections
+import copy
+import math
+import statistics
+from collections.abc import Sequence
+
+from nanguard._arrays.scalars import Limits
+
+_BLOCK = 8  # steps. The limit is sent to the device once a block
+_BLOCKS_KEPT = 64
+_LEAST_BLOCKS = 2
+_RECENT_BLOCKS = 4
+_JUMPS = 3.0
+_LEAST_RISE = 0.5  # as a share of the level
+_BEYOND_RECORD = 3.0
+_CROWDED = 6  # spikes that come more often than once in so many steps are part of the data
+
+
+class _Trend:
+    """One scalar's past: for each block, the level that it started from and its peak."""
+
+    def __init__(self) -> None:
+        self.level = math.nan
+        self._blocks: tuple[tuple[float, float], ...] = ()
+        self._record, self._beaten_by = 0.0, 1.0  # the largest ever, and its largest step up
+
+    def add(self, block: Sequence[float], *, is_new_level: bool = False) -> None:
+        if not (block := [value for value in block if math.isfinite(value)]):
+            return
+        level = statistics.median(block)
+        if not math.isnan(self.level):
+            before = level if is_new_level else self.level
+            self._blocks = (*self._blocks[1 - _BLOCKS_KEPT :], (before, max(block)))
+        record = max(self._record, *map(abs, block))
+        if self._record and not is_new_level:
+            self._beaten_by = max(self._beaten_by, min(record / self._record, 1e6))
+        self.level, self._record = level, record
+
+    def limit(self) -> float:
+        blocks, level = self._blocks, self.level
+        if len(blocks) < _LEAST_BLOCKS or not self._record:
+            return math.inf
+        jumps = _JUMPS * (1 + _LEAST_BLOCKS / len(blocks))  # a few blocks show little of the tail
+        if level > 0 and all(before > 0 for before, _ in blocks):
+            ratio = max(1.0, *(peak / before for before, peak in blocks))
+            factor = max(1 + _LEAST_RISE, math.exp(min(jumps * math.log(ratio), 700)))
+            beyond_record = self._record * max(_BEYOND_RECORD, self._beaten_by**2)
+            beyond_noise = max(peak for _, peak in blocks) * math.sqrt(ratio)
+            limit = min(level * factor, max(beyond_record, beyond_noise))
+        else:
+            rise = max(peak - before for before, peak in blocks)
+            limit = level + max(jumps * rise, _LEAST_RISE * (abs(level) or self._record))
+        return max(limit, *(peak for _, peak in blocks[-_RECENT_BLOCKS:]))
+
+
+class Baseline:
+    """The limits of one run's watched scalars. Spikes stay out of it, unless they last."""
+
+    def __init__(self) -> None:
+        self.limits = Limits()
+        self._trends: list[_Trend] = []
+        self._block: list[Sequence[float]] = []
+        self._spikes: collections.deque[tuple[int, Sequence[float]]] = collections.deque()
+        self._steps = 0
+
+    def add(self, values: Sequence[float]) -> None:
+        self._steps += 1
+        self._block.append(values)
+        if len(self._block) == _BLOCK:
+            self._take(self._block)
+
+    def add_spike(self, values: Sequence[float], most: int) -> bool:
+        """Gives True if `most` spikes have come so thickly that they now count as normal."""
+        self._spikes.append((self._steps, values))
+        while self._steps - self._spikes[0][0] > max(most, 1) * _CROWDED:
+            self._spikes.popleft()
+        if len(self._spikes) < most:
+            return False
+        spikes, is_unbroken = [x for _, x in self._spikes], self._spikes[0][0] == self._steps
+        self._spikes.clear()
+        self._take(spikes, is_new_level=is_unbroken)
+        return True
+
+    def copy(self) -> "Baseline":
+        own = copy.copy(self)
+        own._trends, own._block = list(map(copy.copy, self._trends)), list(self._block)
+        own._spikes = collections.deque()
+        return own
+
+    def go_back_to(self, earlier: "Baseline") -> None:
+        """The state is an earlier one again. Only an unbroken run of spikes still counts."""
+        unbroken = [values for steps, values in self._spikes if steps == self._steps]
+        vars(self).update(vars(earlier.copy()))
+        self._spikes.extend((self._steps, values) for values in unbroken)
+
+    def _take(self, rows: list[Sequence[float]], *, is_new_level: bool = False) -> None:
+        if len(self._trends) != len(rows[-1]):
+            self._trends = [_Trend() for _ in rows[-1]]
+        for i, trend in enumerate(self._trends):
+            block = [row[i] for row in rows if len(row) == len(self._trends)]
+            trend.add(block, is_new_level=is_new_level)
+        self._block = []
+        self.limits = Limits([x.limit() for x in self._trends], [x.level for x in self._trends])

@@ -1,0 +1,175 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nanguard
+from nanguard._diagnosis import trends
+from tests.helpers import assert_blames_culprit, assert_same_bits, failure, named
+from tests.watch import runs
+
+routes = pytest.mark.parametrize("route", runs.ROUTES)
+FOR_EVER = range(100, 999)
+
+
+@routes
+@pytest.mark.parametrize("lag", [0, 2])
+def test_a_runaway_leads_the_report_and_a_state_from_before_it_is_kept(route, lag):
+    step = nanguard.watch(runs.ROUTES[route](), lag=lag, keep_stable=True)
+    error = failure(runs.train, step, 999, hot=FOR_EVER)
+    report, (number, (args, kwargs)) = error.report, error.stable
+    assert (report.cause, report.onset) == ("divergence", 101)
+    assert_blames_culprit(report)
+    values = report.history["return[1]"]["values"]
+    assert f"was {values[100]:.4g} before step 101, and {values[-2]:.4g} by" in report.hint
+    assert str(report).index("divergence") < str(report).index("Symptom")
+    assert report.growth[0].input.startswith("state[")
+    assert (number, kwargs) == (64, {})
+    assert_same_bits(args, (runs.train(jax.jit(runs.step), 64), runs.batch(64), runs.CALM))
+    assert nanguard.Report.from_dict(report.to_dict()) == report
+    assert pickle.loads(pickle.dumps(error)).stable is None
+
+
+@pytest.mark.parametrize(("onset", "number"), [(0, 0), (3, 0), (30, 0), (70, 32), (1100, 1024)])
+def test_the_stable_state_is_from_before_an_early_or_a_late_onset(onset, number):
+    step = nanguard.watch(jax.jit(runs.step), keep_stable=True)
+    error = failure(runs.train, step, 2000, hot=range(onset, 2000))
+    assert error.stable[0] <= number <= error.report.onset
+    assert error.stable[1][0][0]["count"] == error.stable[0] >= number - 16
+    assert len(step._guard.memory._latest.snapshots._kept) <= 4
+
+
+def test_there_is_no_stable_state_unless_one_was_kept_before_the_failure():
+    assert failure(runs.train, nanguard.watch(runs.step), 99, hot=range(99)).stable is None
+    assert failure(nanguard.watch(jnp.log, keep_stable=True), -1.0).stable is None
+
+
+def test_the_stable_state_goes_in_the_bundle_if_it_fits(tmp_path, monkeypatch):
+    def crash(folder, size):
+        step = nanguard.watch(
+            jax.jit(lambda w: (w * 1e4, w[0])), keep_stable=True, bundle_dir=folder
+        )
+
+        def train(w):
+            while True:
+                w, _ = step(w)
+
+        failure(train, jnp.ones(size))
+        return nanguard.load_bundle(*folder.iterdir())
+
+    monkeypatch.setenv("NANGUARD_BUNDLE_LIMIT_MB", "1")
+    assert_same_bits(crash(tmp_path / "small", 2).stable, (0, ((jnp.ones(2),), {})))
+    large = crash(tmp_path / "large", 150_000)
+    assert large.stable is None and large.inputs is not None
+
+
+def test_an_outlier_is_no_divergence_even_while_the_loss_rises():
+    step = nanguard.watch(jax.jit(runs.step))
+    report = failure(runs.train, step, 99, hot=[50, 51], scaled={53: [5]}, by=1e25).report
+    assert (report.cause, report.onset, report.growth[0].input) == ("overflow", None, "batch['x']")
+    assert "an outlier" in report.hint and "at [5, " in report.hint
+
+
+def test_a_bias_that_starts_at_zero_is_not_growing_until_it_runs_away():
+    step = nanguard.watch(jax.jit(runs.step), history=200)
+    runs.train(step, 60)
+    assert [series["growing_since"] for series in step.history.values()] == [None] * 3
+    step = nanguard.watch(jax.jit(runs.step), history=200)
+    report = failure(runs.train, step, 999, hot=FOR_EVER).report
+    assert 100 <= report.history["return[0]['bias']"]["growing_since"] <= 103
+    assert "First to leave their trend: return[0]" in report.hint
+
+
+def test_a_total_that_grows_by_itself_is_no_divergence():
+    step, total = nanguard.watch(jax.jit(lambda total, x: total + jnp.exp(x))), 0.0
+    for _ in range(300):
+        total = step(total, 1.0)
+    assert failure(step, total, 100.0).report.cause == "overflow"
+
+
+NOISE = np.exp(np.random.default_rng(0).normal(0, 0.3, 600))
+T = np.arange(600)
+SERIES = {
+    "noise": (NOISE**4, None),
+    "a square from zero": (T**2.0, None),
+    "a new dataset": (np.where(T < 300, 1, 3) * NOISE, None),
+    "a hump that is over": (np.where(abs(T - 300) < 9, 1e9, 1) * NOISE, None),
+    "fast": (np.exp(3 * (T - 590).clip(0)) * NOISE, (589, 592)),
+    "slow": (np.exp(0.05 * (T - 400).clip(0)) * NOISE, (400, 430)),
+    "after a long fall": (np.exp(-T / 50 + (T - 580).clip(0)) * NOISE, (579, 583)),
+    "after a new dataset": (np.where(T < 300, 1, 3) * np.exp((T - 580).clip(0)), (580, 582)),
+    "a jump that stays": (np.where(T < 500, 1, 1e20) * NOISE, (500, 500)),
+    "downwards": (-np.exp((T - 580).clip(0)), (580, 582)),
+}
+
+
+@pytest.mark.parametrize(("values", "bounds"), SERIES.values(), ids=SERIES)
+def test_the_onset_is_where_a_series_leaves_its_own_trend(values, bounds):
+    found = trends.onset(values)
+    assert found is None if bounds is None else bounds[0] <= found <= bounds[1]
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f])
+def test_the_last_thousand_values_are_kept_and_fewer_are_logged(wrap, events):
+    step = nanguard.watch(
+        wrap(lambda i, x: {"loss": -x, "all": x * np.ones(2)}), step=lambda i, x: 2 * i
+    )
+    for i in range(1100):
+        step(i, np.float32(i))
+    assert list(step.history) == ["return['loss']"]
+    series = step.history["return['loss']"]
+    assert (series["steps"], series["values"]) == (
+        [*range(200, 2200, 2)],
+        [*range(-100, -1100, -1)],
+    )
+    report = failure(step, 1100, np.float32("nan")).report
+    assert report.history["return['loss']"]["values"][-2:] == [-1099, "nan"]
+    assert len(named(events, "failure")[0]["history"]["return['loss']"]["values"]) == 100
+
+
+def test_with_history_all_series_share_their_steps_and_no_value_is_lost():
+    step = nanguard.watch(jax.jit(runs.step), history=4)
+    runs.train(step, 10)
+    assert {tuple(series["steps"]) for series in step.history.values()} == {(6, 7, 8, 9)}
+    assert step.history["return[1]"]["earlier"]["steps"] == [0, 1, 2, 3, 4, 5]
+
+
+def test_scalars_of_any_type_and_of_pmap_are_kept():
+    with jax.enable_x64():
+        step = nanguard.watch(jax.jit(lambda x: (x * 1e200, x.astype(jnp.bfloat16), x * 1j)))
+        step(2.0)
+    assert [series["values"] for series in step.history.values()] == [[2e200], [2]]
+    step = nanguard.watch(jax.pmap(lambda x: jax.lax.pmean(x, "i"), "i"))
+    step(jnp.arange(4.0))
+    assert step.history["return"]["values"] == [1.5]
+
+
+def amplified(x, w):
+    with jax.named_scope("deep"):
+        y = jax.lax.scan(lambda y, _: (y * w, None), x, length=10)[0]
+    return y * y
+
+
+def amplified_until_it_overflows(x, w):
+    return jax.lax.scan(lambda y, _: (y * w, None), x, length=30)[0]
+
+
+@pytest.mark.parametrize(
+    ("fn", "arguments", "first", "said"),
+    [
+        (amplified, (2.0, 90.0), (None, "scan", "deep"), "The loop at test_divergence.py"),
+        (amplified_until_it_overflows, (2.0, 90.0), (None, "scan", ""), "took 90 to"),
+        (lambda w, x: w - (w @ x) ** 2, ([1, 1e25], [1, 1]), ("w", None, ""), "grew before this"),
+        (lambda x: (jnp.exp(x) + 1) ** 2, ([1, 60],), (None, "exp", ""), "took 60 to 1.142e+26"),
+    ],
+)
+def test_growth_leads_back_to_where_values_were_first_large(fn, arguments, first, said):
+    arrays = [
+        jnp.float32(x).reshape(-1, *[1] * (i and np.ndim(x))) for i, x in enumerate(arguments)
+    ]
+    report = nanguard.diagnose(jax.jit(fn), *arrays)
+    stage = report.growth[0]
+    assert (report.cause, stage.input, stage.primitive, stage.scope) == ("overflow", *first)
+    assert said in report.hint
