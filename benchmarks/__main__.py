@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import diagnosis, endurance, overhead, sharded, tables
+from benchmarks import diagnosis, endurance, overhead, sharded, spikes, tables
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ["overhead", "diagnosis", "sharded", "endurance"]
+PARTS = ["overhead", "diagnosis", "sharded", "spikes", "endurance"]
 
 
 def main() -> None:
@@ -40,6 +40,8 @@ def main() -> None:
         }
     if "sharded" in options.parts:
         results["sharded"] = sharded.measure()
+    if "spikes" in options.parts:
+        results["spikes"] = spikes.measure()
     if "endurance" in options.parts:
         print("100,000 steps", file=sys.stderr)
         results["endurance"] = endurance.measure()

@@ -83,6 +83,8 @@ CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "skip": functools.partial(_watched, on_error="skip"),
     "skip, lag=1": functools.partial(_watched, on_error="skip", lag=1),
     "history=32": functools.partial(_watched, history=32),
+    "spikes": functools.partial(_watched, spikes="return[1]"),
+    "keep_stable=True": functools.partial(_watched, keep_stable=True),
     "keep_inputs=True": functools.partial(_watched, keep_inputs=True),
     'at="ops"': functools.partial(_watched, at="ops"),
     "NANGUARD=1": _switched_on,

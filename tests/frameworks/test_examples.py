@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from benchmarks import spikes
 from tests.helpers import run
 
 
@@ -31,3 +32,16 @@ def test_audit_explains_the_float16_gap_and_the_fix_closes_it():
     assert " Inf " in worst
     assert broken - exact > 0.1
     assert mended == pytest.approx(exact, abs=0.02)
+
+
+def test_rollback_saves_a_run_that_is_ruined_without_it(tmp_path):
+    result = run("examples/blow_up.py", "--picture", tmp_path / "curves.png")
+    clean, bare, if_finite, saved = map(float, re.findall(r" ([\d.]+)  \(", result.stdout))
+    assert min(bare, if_finite) > 1.3 * clean and saved < 1.03 * clean
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", spikes.RUNS)
+def test_a_healthy_run_of_5000_steps_raises_no_spike(name):
+    losses, alarms = spikes.train(spikes.RUNS[name])
+    assert alarms == set() and sum(losses[-100:]) < sum(losses[:100]) / 10
