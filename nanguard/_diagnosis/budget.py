@@ -39,7 +39,7 @@ class Budget:
     def announced(self, function: str) -> Iterator[None]:
         """Say on stderr what the wait is for, once it grows long."""
         message = (
-            f"nanguard: NaN or Inf in {function}; looking for its origin for up to "
+            f"nanguard: {function} has failed; looking into why for up to "
             f"{self._seconds:g} s. Ctrl-C stops the run, with the report so far.\n"
         )
         timer = threading.Timer(_NOTICE_AFTER, lambda: sys.stderr.write(message))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis import origin
+from nanguard._diagnosis import captured, origin
 from nanguard._diagnosis.evidence import Evidence
 from nanguard._diagnosis.lineage import Chain, Element, Step
 from nanguard._program.ir import Const, Var
@@ -62,6 +62,10 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
         if segment := next((step for step in chain.steps if step.op.name == "scatter-add"), None):
             where = origin.place(segment.op)
             return Story("exact", f"{subject} is an element that nothing is added to at {where}.")
+        if const.aval.shape:
+            name = captured.name_of(const, evidence.fn)
+            array = f"the captured array {name}" if name else "a captured array"
+            return Story("exact", f"{subject} is in {array}, at {list(chain.given.index)}.")
         return Story("exact", f"{subject} is a constant at {origin.place(const)}.")
     if (source := chain.source) is None:
         return Story()

@@ -30,5 +30,10 @@ def is_wrapper(fn: object) -> bool:
     return adapter_for(fn) is not None and hasattr(fn, "lower")
 
 
+def transforms_for_its_caller(module: str) -> bool:
+    """As `nnx.grad` and `filter_vmap` do."""
+    return module.startswith(("flax.nnx.", "equinox._ad", "equinox._vmap_pmap", "equinox._module"))
+
+
 def jits_for_its_caller(module: str) -> bool:
     return module in _ADAPTERS or module.startswith(("flax.nnx.transforms.", "equinox._compile_"))

@@ -227,7 +227,9 @@ def _zeros(aval: Any, neighbours: Sequence[Tagged]) -> Any:
             spread = jax.NamedSharding(mesh, jax.P(*[None] * axis, mesh.axis_names))
             return jnp.zeros(aval.shape, aval.dtype, device=spread)
     with jaxprs.on_mesh_of(aval):
-        return ad.zeros_like_aval(aval)
+        zeros = ad.zeros_like_aval(aval)
+    is_offloaded = aval.memory_space == jax.memory.Space.Host
+    return jax.device_put(zeros, aval.memory_space) if is_offloaded else zeros
 
 
 def _row(rows: Any, position: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import importlib.metadata
 import inspect
 import itertools
 import linecache
@@ -76,6 +77,11 @@ class Site:
         if _USER not in ranks:
             ranks = list(zip(ranks, map(_only_forwards, self.calls), strict=True))
         return self.calls[ranks.index(min(ranks)) :] if ranks else ()
+
+    @property
+    def own_calls(self) -> tuple[Call, ...]:
+        """As `user_calls`, but empty if the trace began inside a library."""
+        return tuple(call for call in self.calls if _rank(call[0].co_filename) == _USER)
 
     @property
     def library_calls(self) -> tuple[Call, ...]:
@@ -186,9 +192,22 @@ def _rank(file: str) -> int:
         return _JAX
     if file.startswith(tuple(map(_folder, _FRAMEWORKS))):
         return _FRAMEWORK
-    if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)) or _has_record(file):
         return _INSTALLED
     return _JAX if file.startswith(sysconfig.get_path("stdlib") + os.sep) else _USER
+
+
+def _has_record(file: str) -> bool:
+    """Whether an installer lists the file as its own, as after `pip install --target`."""
+    folders = (x for x in sys.path[1:] if x and file.startswith(os.path.join(x, "")))
+    return any(os.path.relpath(file, folder) in _recorded_in(folder) for folder in folders)
+
+
+@functools.cache
+def _recorded_in(folder: str) -> set[str]:
+    found = importlib.metadata.distributions(path=[folder])
+    wheels = (x for x in found if x.read_text("RECORD"))  # a project's own `.egg-info` has none
+    return {os.path.normpath(file) for wheel in wheels for file in wheel.files or ()}
 
 
 @functools.cache

@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 
+from nanguard import _frameworks
 from nanguard._arrays import naming
 from nanguard._options import Options
 from nanguard._program import source_lines
 from nanguard._trouble import hides_frames
 from nanguard._watch.guard import Guard
 
-LOOPS = {"scan": 0, "map": 0, "fori_loop": 2, "while_loop": 1}  # where each takes its body
+# Where each takes its body.
+LOOPS = {"scan": 0, "associative_scan": 0, "map": 0, "fori_loop": 2, "while_loop": 1}
 TRANSFORMS = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "vmap")
 
 # The options for a function with this name, or None if it is not to be guarded just now.
@@ -55,7 +57,12 @@ def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
     @functools.wraps(real)
     def transform(*args: Any, **kwargs: Any) -> Any:
         bare = real(*args, **kwargs)
-        if source_lines.is_installed_file(sys._getframe(1).f_code.co_filename):
+        frame = sys._getframe(1)
+        while frame.f_back and _frameworks.transforms_for_its_caller(
+            frame.f_globals.get("__name__", "")
+        ):
+            frame = frame.f_back
+        if source_lines.is_installed_file(frame.f_code.co_filename):
             return bare
         name = f"{real.__name__}({naming.name_of(args[0] if args else bare)})"
 
@@ -74,8 +81,9 @@ def _call(fn: Any, options: Options | None, args: tuple[Any, ...], kwargs: dict[
         return fn(*args, **kwargs)
     if options.name not in guards:
         # Nothing is donated, and nothing here is known to be state that a skip could restore.
-        on_error = "raise" if options.on_error == "skip" else options.on_error
+        on_error = "raise" if options.restores else options.on_error
         changes: Any = {"keep_inputs": False, "lag": 0, "at": (), "history": 0, "state": None}
+        changes |= {"keep_stable": False}
         guards[options.name] = Guard(fn, dataclasses.replace(options, on_error=on_error, **changes))
     guard = guards[options.name].for_function(fn)
     try:

@@ -439,3 +439,9 @@ def test_nothing_is_offered_to_silence_a_loss_or_state():
 )
 def test_batch_rows_are_mentioned_only_if_a_few_are_to_blame(x):
     assert not nanguard.diagnose(jax.jit(lambda x: jnp.log(x).sum()), x).what_ifs
+
+
+def test_a_zero_in_a_captured_array_is_not_placed_on_the_line_that_reads_it():
+    weights = jnp.array([0.5, 0.0])
+    report = nanguard.diagnose(jax.jit(lambda x: x * jnp.log(weights)), 1.0)
+    assert "The 0 is in the captured array weights, at [1]." in report.hint

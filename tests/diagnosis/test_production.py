@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import nanguard
 from nanguard._bundle import exported
-from tests.helpers import BAD, assert_blames_culprit, mesh
+from tests.helpers import BAD, assert_blames_culprit, failure, mesh, named
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +38,8 @@ def test_an_auto_region_on_an_explicit_mesh(inner, in_loop):
     assert report.cause == "outside_domain"
 
 
-def test_activations_that_are_offloaded_to_the_host():
+@pytest.mark.parametrize("options", [{}, {"at": "ops"}, {"history": 2}], ids=str)
+def test_activations_that_are_offloaded_to_the_host(options, events):
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
         names_which_can_be_offloaded=["hidden"],
@@ -52,7 +53,8 @@ def test_activations_that_are_offloaded_to_the_host():
         return jnp.sqrt(hidden * hidden), None  # culprit
 
     step = jax.jit(jax.grad(lambda ws, x: jax.lax.scan(layer, x, ws)[0].sum()))
-    report = nanguard.diagnose(step, jnp.ones((3, 4, 4)), jnp.zeros((2, 4)))
+    report = failure(nanguard.watch(step, **options), jnp.ones((3, 4, 4)), jnp.zeros((2, 4))).report
+    assert not named(events, "warning")
     assert_blames_culprit(report, phase="backward")
 
 

@@ -99,7 +99,7 @@ def test_a_long_diagnosis_says_so_and_ctrl_c_ends_it(monkeypatch, capfd):
     report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
     signal.signal(signal.SIGINT, handler)
     assert "interrupted" in report.reason
-    assert "looking for its origin" in capfd.readouterr().err
+    assert "looking into why" in capfd.readouterr().err
 
 
 def test_what_if_without_the_bad_rows():

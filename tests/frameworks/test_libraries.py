@@ -111,3 +111,25 @@ def test_keras_names_its_weights_and_keeps_the_last_good_ones(lag, tmp_path):
     saved = keras.saving.load_model(tmp_path / "last.keras")
     np.testing.assert_array_equal(saved.get_weights()[0], models[0].get_weights()[0])
     assert saved.optimizer.iterations == 3
+
+
+@pytest.mark.parametrize(
+    "transform", [nnx.grad, nnx.value_and_grad, nnx.vmap, eqx.filter_grad, eqx.filter_vmap]
+)
+def test_a_frameworks_transform_with_no_jit_is_guarded(transform):
+    class Model(nnx.Module):
+        def __init__(self, x):
+            self.w = nnx.Param(jnp.asarray(x))
+
+    def loss(model):
+        return jnp.sqrt(model.w[...] if isinstance(model, Model) else model).sum()  # culprit
+
+    make = Model if transform.__module__.startswith("flax") else jnp.asarray
+    bare, reports = transform(loss)(make(BAD)), []
+    nanguard.enable(on_error=reports.append)
+    np.testing.assert_equal(
+        *(jax.device_get(jax.tree.leaves(x)) for x in (transform(loss)(make(BAD)), bare))
+    )
+    (report,) = reports
+    if transform not in (nnx.grad, nnx.value_and_grad):  # what these hand to JAX can run only once
+        assert_blames_culprit(report)

@@ -126,3 +126,16 @@ def test_tests_in_an_installed_package_count_as_the_users(tmp_path):
     assert "div, at their_test.py:3" in done.stdout
     done = run("-m", "pytest", "--nanguard", "-k", "none", site, cwd=tmp_path)
     assert "nothing was guarded" in done.stdout
+
+
+def test_a_library_that_pip_put_in_a_folder_of_any_name_is_no_code_of_the_users(
+    tmp_path, monkeypatch
+):
+    (tmp_path / "elsewhere.py").write_text(LIBRARY)
+    (info := tmp_path / "elsewhere-1.dist-info").mkdir()
+    (info / "RECORD").write_text("elsewhere.py,,\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    monkeypatch.setattr(switch, "unguarded", set())
+    nanguard.enable()
+    assert np.isnan(importlib.import_module("elsewhere").helper(-1.0))
+    assert switch.unguarded == {"helper"}
