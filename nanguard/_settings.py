@@ -12,7 +12,7 @@ from nanguard._trouble import warn
 _T = TypeVar("_T")
 
 _QUOTES = "'\"\u2018\u2019\u201c\u201d"
-POLICIES = ("raise", "warn", "skip", "rollback", "debug")
+POLICIES = ("raise", "warn", "skip", "debug", "rollback")
 BOUNDARY = re.compile(r"inputs|ops|op:.+|scope:.+")
 _TRUE, _FALSE = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 

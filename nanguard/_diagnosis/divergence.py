@@ -38,7 +38,7 @@ def _in_words(rise: Rise) -> str:
 
 def _first_leaves(failure: Failure) -> str:
     grown = [
-        f"{path} (step {series['growing_since']})"
+        f"{path} since step {series['growing_since']}"
         for path, series in failure.history.items()
         if series["growing_since"] is not None and "values" not in series
     ]

@@ -90,7 +90,14 @@ class Evidence:
         """Where an elementwise operation's operand came from."""
         if self.step is None or not self.step.inputs:
             return Chain([])
-        return self.lineage.follow(self.step.inputs[position], last=last)
+        key = position % len(self.step.inputs), last
+        if key not in self._chains:
+            self._chains[key] = self.lineage.follow(self.step.inputs[position], last=last)
+        return self._chains[key]
+
+    @functools.cached_property
+    def _chains(self) -> dict[tuple[int, bool], Chain]:
+        return {}
 
     @functools.cached_property
     def bad_operand(self) -> Any:

@@ -30,8 +30,8 @@ class Stage:
     def __getattr__(self, name: str) -> Any:
         if name == "__nanguard_bare__":
             raise AttributeError(name)
-        if name == "last_report" and self._guarded is not None:
-            return self._guarded.last_report  # type: ignore[attr-defined]
+        if name in ("last_report", "history") and self._guarded is not None:
+            return getattr(self._guarded, name)
         found = getattr(self.__nanguard_bare__, name)
         if name not in ("lower", "compile"):
             return found

@@ -9,6 +9,8 @@ import pytest
 import nanguard
 from tests.helpers import assert_blames_culprit, failure, script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def fit(tmp_path):

@@ -12,6 +12,7 @@ from flax import nnx
 import nanguard
 from nanguard._arrays.predicates import raw
 from tests import training
+from tests.watch import runs
 
 DONATING = jax.jit(training.step, donate_argnums=0)
 MODES = [{"on_error": policy, "lag": lag} for policy in ("raise", "skip") for lag in (0, 1)]
@@ -35,6 +36,13 @@ class OnDevice(unittest.TestCase):
             step(x)
             (array,) = self.failure(lambda: step(x.at[-3].set(bad))).report.arrays  # noqa: B023
             assert array.first_bad == ((1 << 22) - 3,)
+
+    def test_a_spike_is_skipped_on_the_device_and_a_runaway_is_rolled_back(self):
+        bare, donating = jax.jit(runs.step), jax.jit(runs.step, donate_argnums=0)
+        step = nanguard.watch(donating, spikes="return[1]", on_error="skip", lag=1)
+        assert_close(runs.train(step, 80, scaled={70: [5]}), runs.train(bare, 80, left_out=[70]))
+        step = nanguard.watch(donating, spikes="return[1]", on_error="rollback")
+        assert_close(runs.train(step, 90, hot=[80]), runs.train(bare, 90, left_out=range(64, 82)))
 
     def test_healthy_steps_make_no_implicit_transfer(self):
         batches = jax.device_put([training.batch(number) for number in range(6)])

@@ -10,6 +10,8 @@ from nanguard._diagnosis import trends
 from tests.helpers import assert_blames_culprit, assert_same_bits, failure, named
 from tests.watch import runs
 
+pytestmark = pytest.mark.slow
+
 routes = pytest.mark.parametrize("route", runs.ROUTES)
 FOR_EVER = range(100, 999)
 

@@ -7,6 +7,8 @@ import nanguard
 from tests.helpers import assert_same_bits, failure, named, sharded
 from tests.watch import runs
 
+pytestmark = pytest.mark.slow
+
 routes = pytest.mark.parametrize("route", runs.ROUTES)
 lags = pytest.mark.parametrize("lag", [0, 2])
 

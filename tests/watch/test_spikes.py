@@ -8,6 +8,8 @@ from nanguard._watch.spikes import Baseline
 from tests.helpers import assert_same_bits, failure, mesh, named
 from tests.watch import runs
 
+pytestmark = pytest.mark.slow
+
 routes = pytest.mark.parametrize("route", runs.ROUTES)
 lags = pytest.mark.parametrize("lag", [0, 2])
 
