@@ -61,18 +61,18 @@ class Spike(NamedTuple):
         return self.scalars.paths[self.position]
 
 
-def is_scalar(leaf: Any, replicas: int = 1) -> bool:
+def is_scalar(leaf: Any, replicas: int = 0) -> bool:
     """`pmap` gives a scalar once for each of its `replicas`."""
     if not is_inexact(leaf) or (array := as_array(leaf)).dtype.kind == "c":
         return False
-    return array.size == 1 or array.shape == (replicas,)
+    return array.size == 1 or (replicas > 0 and array.shape == (replicas,))
 
 
 def choose(
     leaves: naming.NamedLeaves,
     selection: screening.Selection,
     spikes: Sequence[str],
-    replicas: int = 1,
+    replicas: int = 0,
 ) -> tuple[Scalars, list[Any]]:
     """Those that `spikes` names; then a loss; then those that lie least deep in the result."""
     found = {path: leaf for path, leaf in leaves if is_scalar(leaf, replicas)}
@@ -81,6 +81,10 @@ def choose(
         raise UsageError(f"spikes= matches {len(watched)} scalars. Name at most {MOST}.")
     wanted = (
         path for path, leaf in found.items() if path in watched or selection.checks(path, leaf)
+    )
+    # One of shape (1,) is more often a layer's bias than a result.
+    wanted = (
+        x for x in wanted if x in watched or np.ndim(found[x]) == (replicas > 0) or not _rank(x)[0]
     )
     paths = sorted(wanted, key=lambda path: (path not in watched, *_rank(path)))[:MOST]
     is_wide = any(as_array(found[path]).dtype.itemsize > 4 for path in paths)

@@ -211,6 +211,14 @@ def is_finite(screen: Screen) -> bool:
     return not read(screen).item(0) & ~SPIKE
 
 
+def joined(screens: Sequence[Screen]) -> np.ndarray:
+    """The first, with the flags of them all."""
+    first = np.array(read(screens[0])) if screens else np.zeros_like(TRIPPED)
+    for screen in screens[1:]:
+        first[0] |= read(screen)[0]
+    return first
+
+
 def heads(screens: Iterable[Screen]) -> set[tuple[int, int]]:
     """The flags and checksums."""
     return {(read(screen).item(0), read(screen).item(1)) for screen in screens} - {(0, 0)}

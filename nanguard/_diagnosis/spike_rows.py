@@ -14,12 +14,13 @@ from nanguard._failure import Replay
 from nanguard.report import WhatIf
 
 _MOST_SPLITS = 24
+_LEFT_OVER = 0.1  # of the rise. Any batch does a little better without its hardest rows
 
 _Measure = Callable[[np.ndarray], float]  # the scalar, on a batch of these rows
 
 
 def find(replay: Replay, spike: Spike, budget: Budget) -> WhatIf | None:
-    """Rows are named only if the step really ran without them, and had no spike."""
+    """Rows are named only if the step ran without them, and nearly all of the rise was gone."""
     if jax.process_count() > 1:
         return None
     data = batches.data_arguments(replay.trace(), replay.inputs).values()
@@ -27,7 +28,7 @@ def find(replay: Replay, spike: Spike, budget: Budget) -> WhatIf | None:
     for size in dict.fromkeys(sizes):
         if batch := batches.leaves_with_rows(replay, size):
             measure = _measuring(replay, spike, batch, budget)
-            if rows := _guilty_rows(measure, size, spike.limit):
+            if rows := _guilty_rows(measure, size, spike):
                 change = f"without batch {batches.listed(rows)} (other rows stood in)"
                 return WhatIf(change=change, finite=True)
     return None
@@ -47,21 +48,22 @@ def _measuring(replay: Replay, spike: Spike, batch: naming.NamedLeaves, budget: 
     return measure
 
 
-def _guilty_rows(measure: _Measure, size: int, limit: float) -> list[int]:
+def _guilty_rows(measure: _Measure, size: int, spike: Spike) -> list[int]:
     """Halve the worst part until it is one row, and see whether the rest can do without it."""
     everything, found = np.arange(size), list[int]()
+    calm = min(spike.limit, spike.usual + _LEFT_OVER * (spike.value - spike.usual))
     suspects = [(-np.inf, 0, size)]
     for _ in range(_MOST_SPLITS):
         if not suspects:
             break
         _, start, end = heapq.heappop(suspects)
         for part in ((start, (start + end) // 2), ((start + end) // 2, end)):
-            if (value := measure(np.arange(*part))) > limit:
+            if (value := measure(np.arange(*part))) > spike.limit:
                 heapq.heappush(suspects, (-value, *part))
         while suspects and suspects[0][2] - suspects[0][1] == 1:
             found.append(heapq.heappop(suspects)[1])
             if 2 * len(found) > size:
                 return []
-            if measure(np.delete(everything, found)) <= limit:
+            if measure(np.delete(everything, found)) <= calm:
                 return sorted(found)
     return []

@@ -12,7 +12,7 @@ _CALM = 64  # steps before the onset that show how far the series strays by itse
 
 
 def onset(values: np.ndarray) -> int | None:
-    """The position from which it stayed above twice its level, if it went on to grow eightfold."""
+    """The position from which it stayed clear of its level and its noise, if it grew eightfold."""
     places = np.flatnonzero(np.isfinite(values) & (values != 0))
     if len(places) < 2:
         return None
@@ -21,7 +21,9 @@ def onset(values: np.ndarray) -> int | None:
     levels = sizes - 2 * np.log1p(places) if _rises_from_the_start(sizes) else sizes
     trough = _trough(levels)
     normal = np.median(levels[max(0, trough - 4) : trough + 1])
-    start = int(np.flatnonzero(levels <= normal + _DOUBLED)[-1]) + 1
+    steps_up = np.diff(levels[max(0, trough - _CALM) : trough + 1])
+    margin = np.clip(np.max(steps_up, initial=0), _DOUBLED, _RAN_AWAY)
+    start = int(np.flatnonzero(levels <= normal + margin)[-1]) + 1
     if start == len(levels):
         return None
     end = slice(max(start, len(levels) - 3), None)  # a loss often zigzags on its way up

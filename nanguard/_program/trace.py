@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
 
-from nanguard._compat import jaxprs
+from nanguard._compat import jaxprs, jits
 from nanguard._program import build, source_lines
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Program
@@ -100,10 +100,16 @@ class Trace:
         return build.for_replay(self.pure_jaxpr, compiled=self.compiled)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        """The outputs, with no effects. The jaxpr itself keeps its shardings and its remat."""
+        """The outputs, with no effects and no donation."""
+        return self._compiled(inputs) if self.compiled else evaluate(self.for_replay, inputs)
+
+    @functools.cached_property
+    def _compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """The jaxpr itself keeps its shardings and its remat."""
         if self.jaxpr.effects:
-            return evaluate(self.for_replay, inputs)
-        return list(jaxpr_as_fun(self.pure_jaxpr)(*inputs))
+            return jits.plain_jit(functools.partial(evaluate, self.for_replay))  # type: ignore[no-any-return]
+        run = jaxpr_as_fun(self.pure_jaxpr)
+        return jits.plain_jit(lambda inputs: run(*inputs))  # type: ignore[no-any-return]
 
 
 def holds(closed: ClosedJaxpr, test: Callable[[JaxprEqn], bool]) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from nanguard._arrays import naming, scalars, screening, state, statistics
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits, Scalars
-from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs, UsageError, nearest
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
@@ -103,8 +102,7 @@ class Call(abc.ABC):
         """The outputs of a second run, for when the first one's are gone."""
         replay = recover()
         trace = replay.trace()
-        run = jits.plain_jit(trace.run) if trace.compiled else trace.run
-        return trace.visible(run(replay.values))
+        return trace.visible(trace.run(replay.values))
 
     def release_result(self) -> None:
         """Free the bad outputs, to make room for the replay."""
@@ -162,7 +160,7 @@ Settle = Callable[[Call], Any]
 
 
 def refuse_misfits(
-    options: Options, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves, replicas: int = 1
+    options: Options, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves, replicas: int = 0
 ) -> None:
     """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
     results = [path for path, _ in outputs]

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +12,15 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import in_place, naming, scalars, screening, sizes
-from nanguard._arrays.predicates import as_array, hides_arrays, is_deleted, is_on_device, read_refs
+from nanguard._arrays import in_place, naming, scalars, screening, sizes, statistics
+from nanguard._arrays.predicates import (
+    as_array,
+    copy_of,
+    hides_arrays,
+    is_deleted,
+    is_on_device,
+    read_refs,
+)
 from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
@@ -118,8 +126,8 @@ class PlainRunner:
         return result, None if inside.stops else inside.failed  # or the function has caught it
 
     def replicas(self, outputs: naming.NamedLeaves) -> int:
-        """How many times `pmap` gives each scalar."""
-        return len(outputs[0][1]) if outputs and jits.is_pmapped(self.fn) else 1
+        """How many times `pmap` gives each scalar; 0 for any other function."""
+        return len(outputs[0][1]) if outputs and jits.is_pmapped(self.fn) else 0
 
     def _say_what_is_hidden(self, outputs: naming.NamedLeaves) -> None:
         hidden = [path for path, leaf in outputs if hides_arrays(leaf)]
@@ -253,7 +261,18 @@ class PlainCall(Call):
         before = self.tree.unflatten(
             jax.new_ref(x) if type(old) is jax.Ref else x for old, x in pairs
         )
-        return replay_of(self.fn, before, self.entry is None or self.entry.is_exact)
+        replay = replay_of(self.fn, before, self.entry is None or self.entry.is_exact)
+        if not self.runner.can_rerun:
+            return replay
+        devices = (device for x in leaves if is_on_device(x) for device in x.sharding.device_set)
+        names = ", ".join(sorted(set(map(statistics.device_name, devices))))
+        rerun = functools.partial(self._screen_with, before)
+        return dataclasses.replace(replay, rerun=rerun, devices=names)
+
+    def _screen_with(self, arguments: Inputs, replacements: Mapping[str, Any]) -> np.ndarray:
+        named = naming.argument_leaves(self.fn, *arguments)
+        leaves = [copy_of(replacements.get(path, leaf)) for path, leaf in named]  # to be donated
+        return screening.joined(_rerun(self.runner, self.limits, self.tree, leaves)[1])
 
 
 def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool = True) -> Replay:

@@ -80,7 +80,7 @@ class View:
         self._counted = [point for point in points if point.counts]
 
     def rises(self, *, before_age: float = np.inf) -> list[Rise]:
-        """The scalars that ran away, the earliest first."""
+        """The scalars that ran away, the one that is most like a loss first."""
         found = []
         for path in self._paths:
             points = [x for x in self._counted if path in x.values and x.age < before_age]
@@ -88,7 +88,7 @@ class View:
             if (i := trends.onset(np.array([x.values[path] for x in points]))) is not None:
                 before, after = points[i - 1].values[path], points[-1].values[path]
                 found.append(Rise(path, points[i].step, before, points[-1].step, after))
-        return sorted(found, key=lambda rise: rise.onset)
+        return found
 
     def age_at(self, step: int) -> int:
         return next((x.age for x in reversed(self._counted) if x.step == step), 0)

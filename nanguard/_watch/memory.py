@@ -74,7 +74,7 @@ class Memory:
         with Contained("could not look back over the run"):
             leaves = self.recorder.rises()[:1] if self.recorder else []
             view = self.course_of(call.thread).view(self._options.as_step) if call else View([])
-            rises = (view.rises(before_age=call.age)[:1] if call else []) + leaves
+            rises = (view.rises(before_age=call.age) if call else []) + leaves
             rise = rises[0] if rises else None
             failure = dataclasses.replace(failure, history=self.history(view), rise=rise)
             if call is not None:

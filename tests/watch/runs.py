@@ -43,8 +43,21 @@ def train(step, count, *, hot=(), scaled=None, by=300.0, state=None, left_out=()
     return state
 
 
-ROUTES = {
+def _in_python(jitted):
+    return lambda state, batch, rate: jitted(state, batch, rate)
+
+
+def watched(route, **options):
+    if route == "ahead of time":
+        jitted = nanguard.watch(MAKERS["donating"](), **options)
+        return jitted.lower(new_state(), batch(0), CALM).compile()
+    return nanguard.watch(MAKERS[route](), **options)
+
+
+MAKERS = {
     "jit": lambda: jax.jit(step),
     "donating": lambda: jax.jit(step, donate_argnums=0),
-    "plain": lambda jitted=jax.jit(step): lambda state, batch, rate: jitted(state, batch, rate),  # noqa: B008
+    "plain, donating": lambda: _in_python(jax.jit(step, donate_argnums=0)),
+    "plain": lambda: _in_python(jax.jit(step)),
 }
+ROUTES = [*MAKERS, "ahead of time"]

@@ -19,7 +19,7 @@ FOR_EVER = range(100, 999)
 @routes
 @pytest.mark.parametrize("lag", [0, 2])
 def test_a_runaway_leads_the_report_and_a_state_from_before_it_is_kept(route, lag):
-    step = nanguard.watch(runs.ROUTES[route](), lag=lag, keep_stable=True)
+    step = runs.watched(route, lag=lag, keep_stable=True)
     error = failure(runs.train, step, 999, hot=FOR_EVER)
     report, (number, (args, kwargs)) = error.report, error.stable
     assert (report.cause, report.onset) == ("divergence", 101)
@@ -82,6 +82,17 @@ def test_a_bias_that_starts_at_zero_is_not_growing_until_it_runs_away():
     report = failure(runs.train, step, 999, hot=FOR_EVER).report
     assert 100 <= report.history["return[0]['bias']"]["growing_since"] <= 103
     assert "First to leave their trend: return[0]" in report.hint
+
+
+def test_the_loss_is_quoted_and_not_a_weight_that_ran_away_before_it():
+    step = nanguard.watch(jax.jit(lambda s: (jax.tree.map(lambda w: 9 * w, s), 1e6 + s["w"] ** 2)))
+
+    def train(state):
+        while True:
+            state, _ = step(state)
+
+    report = failure(train, {"bias": jnp.ones(1), "w": jnp.ones(())}).report
+    assert report.hint.startswith("return[1] was") and "return[0]['bias']" not in report.history
 
 
 def test_a_total_that_grows_by_itself_is_no_divergence():

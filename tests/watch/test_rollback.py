@@ -14,7 +14,7 @@ lags = pytest.mark.parametrize("lag", [0, 2])
 
 
 def watched(route="jit", **options):
-    return nanguard.watch(runs.ROUTES[route](), on_error="rollback", **options)
+    return runs.watched(route, on_error="rollback", **options)
 
 
 @routes
@@ -29,8 +29,9 @@ def test_the_run_goes_on_from_before_the_onset_with_the_next_batch(route, lag, e
 
 @lags
 @pytest.mark.parametrize("by", [300.0, np.nan])
-def test_a_bad_batch_costs_only_its_own_step(by, lag, events):
-    step = watched("donating", lag=lag, spikes="return[1]")
+@pytest.mark.parametrize("route", ["donating", "ahead of time"])
+def test_a_bad_batch_costs_only_its_own_step(route, by, lag, events):
+    step = watched(route, lag=lag, spikes="return[1]")
     state = runs.train(step, 150, scaled={100: [3]}, by=by)
     assert named(events, "rolled_back")[0]["to_step"] == 100
     assert_same_bits(state, runs.train(jax.jit(runs.step), 150, left_out=range(100, 101 + lag)))

@@ -15,7 +15,7 @@ lags = pytest.mark.parametrize("lag", [0, 2])
 
 
 def watched(route="jit", **options):
-    return nanguard.watch(runs.ROUTES[route](), spikes="return[1]", **options)
+    return runs.watched(route, spikes="return[1]", **options)
 
 
 @routes
@@ -44,6 +44,24 @@ def test_skipped_spikes_leave_the_run_as_if_those_batches_never_came(route, lag,
     assert state["count"] == 96
     assert [event["step"] for event in named(events, "skipped")] == [70, 90]
     assert named(events, "repeated")[0]["steps"] == [71]
+
+
+def test_no_rows_are_named_when_all_have_risen_a_little():
+    step, x = (
+        nanguard.watch(jax.jit(jnp.mean), spikes="return"),
+        np.random.default_rng(0).exponential(size=(64, 1)),
+    )
+    for _ in range(30):
+        step(x)
+    assert failure(step, x * 1.6).report.what_ifs == ()
+
+
+def test_a_donating_pmap_skips_a_spike():
+    step = jax.pmap(lambda w, x: (w + 1, jax.lax.pmean(x.sum(), "i")), "i", donate_argnums=0)
+    step, w = nanguard.watch(step, spikes="return[1]", on_error="skip"), np.zeros((4, 3))
+    for number in range(40):
+        w, _ = step(w, np.float32([[1, 1]] * 3 + [[1, 99 if number == 30 else 1]]))
+    assert (np.asarray(w) == 39).all()
 
 
 def test_no_rows_are_named_when_the_weights_are_at_fault():
