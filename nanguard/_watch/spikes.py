@@ -11,6 +11,7 @@ import copy
 import math
 import statistics
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from nanguard._arrays.scalars import Limits
 
@@ -19,27 +20,37 @@ _BLOCKS_KEPT = 64
 _LEAST_BLOCKS = 2
 _RECENT_BLOCKS = 4
 _JUMPS = 3.0
+_RISES_PER_JUMP = 1.5  # differences need more room than ratios, which multiply
 _LEAST_RISE = 0.5  # as a share of the level
 _BEYOND_RECORD = 3.0
 _CROWDED = 6  # spikes that come more often than once in so many steps are part of the data
 
 
+class _Block(NamedTuple):
+    """`rise` is its peak less the lower of its own median and the one `before` it."""
+
+    before: float
+    peak: float
+    rise: float
+
+
 class _Trend:
-    """One scalar's past: for each block, the level that it started from and its peak."""
+    """One scalar's past."""
 
     def __init__(self) -> None:
         self.level = math.nan
-        self._blocks: tuple[tuple[float, float], ...] = ()
+        self._blocks: tuple[_Block, ...] = ()
         self._record, self._beaten_by = 0.0, 1.0  # the largest ever, and its largest step up
 
-    def add(self, block: Sequence[float], *, is_new_level: bool = False) -> None:
-        if not (block := [value for value in block if math.isfinite(value)]):
+    def add(self, values: Sequence[float], *, is_new_level: bool = False) -> None:
+        if not (values := [value for value in values if math.isfinite(value)]):
             return
-        level = statistics.median(block)
+        level, peak = statistics.median(values), max(values)
         if not math.isnan(self.level):
             before = level if is_new_level else self.level
-            self._blocks = (*self._blocks[1 - _BLOCKS_KEPT :], (before, max(block)))
-        record = max(self._record, *map(abs, block))
+            block = _Block(before, peak, peak - min(before, level))
+            self._blocks = (*self._blocks[1 - _BLOCKS_KEPT :], block)
+        record = max(self._record, *map(abs, values))
         if self._record and not is_new_level:
             self._beaten_by = max(self._beaten_by, min(record / self._record, 1e6))
         self.level, self._record = level, record
@@ -48,17 +59,19 @@ class _Trend:
         blocks, level = self._blocks, self.level
         if len(blocks) < _LEAST_BLOCKS or not self._record:
             return math.inf
-        jumps = _JUMPS * (1 + _LEAST_BLOCKS / len(blocks))  # a few blocks show little of the tail
-        if level > 0 and all(before > 0 for before, _ in blocks):
-            ratio = max(1.0, *(peak / before for before, peak in blocks))
-            factor = max(1 + _LEAST_RISE, math.exp(min(jumps * math.log(ratio), 700)))
-            beyond_record = self._record * max(_BEYOND_RECORD, self._beaten_by**2)
-            beyond_noise = max(peak for _, peak in blocks) * math.sqrt(ratio)
-            limit = min(level * factor, max(beyond_record, beyond_noise))
-        else:
-            rise = max(peak - before for before, peak in blocks)
-            limit = level + max(jumps * rise, _LEAST_RISE * (abs(level) or self._record))
-        return max(limit, *(peak for _, peak in blocks[-_RECENT_BLOCKS:]))
+        recent = blocks[-_RECENT_BLOCKS:]
+        jumps = _JUMPS * (1 + _RECENT_BLOCKS / len(blocks))  # a few blocks show little of the tail
+        if level <= 0 or any(block.before <= 0 for block in blocks):
+            rise = _RISES_PER_JUMP * jumps * max(block.rise for block in blocks)
+            return level + max(rise, _LEAST_RISE * (abs(level) or self._record))
+        ratio = max(1.0, *(block.peak / block.before for block in blocks))
+        by_ratio = level * max(1 + _LEAST_RISE, math.exp(min(jumps * math.log(ratio), 700)))
+        by_rise = level + jumps * max(block.rise for block in recent)  # it may be about to cross 0
+        beyond_record = self._record * max(_BEYOND_RECORD, self._beaten_by**2)
+        beyond_noise = max(block.peak for block in blocks) * math.sqrt(ratio)
+        return min(
+            max(by_ratio, by_rise, *(x.peak for x in recent)), max(beyond_record, beyond_noise)
+        )
 
 
 class Baseline:

@@ -100,6 +100,7 @@ HEALTHY = {
     "negative": lambda r: 2000 * np.exp(-T / 300) - 1000 + r.normal(0, 20, len(T)),
     "reaching zero": lambda r: (r.normal(size=len(T)) - T / 1000).clip(0),
     "drifting": lambda r: np.exp(r.normal(0, 0.05, len(T)).cumsum() + r.normal(0, 0.2, len(T))),
+    "crossing zero": lambda r: np.maximum(0.6 - T / 100, -1.5) + r.gamma(2, 0.07, len(T)),
     "constant": lambda r: np.zeros(len(T)),
 }
 
