@@ -43,7 +43,8 @@ class Setting(Generic[_T]):
     def read(self) -> _T:
         """The current value. Unset and empty both mean the default."""
         try:
-            return self.parse(self.text) if self.text else self.default
+            text = self.text if self.parse in (_path, _local_path) else _uncommented(self.text)
+            return self.parse(text) if text else self.default
         except ValueError as choices:
             raise UsageError(f"{self.name}={self.text!r} is not valid. Use {choices}.") from None
 
@@ -100,6 +101,11 @@ def _local_path(text: str) -> str:
     if "://" in text:
         raise ValueError("a local path, not a URL")
     return _path(text)
+
+
+def _uncommented(text: str) -> str:
+    """Docker's env files leave a comment on. Inside a key's brackets, `#` is part of the key."""
+    return re.sub(r"(\[[^\]]*\])|(?:^|\s)#[^\r\n]*", r"\1", text).strip()
 
 
 def _unquoted(text: str) -> str:

@@ -9,7 +9,7 @@ from nanguard import _cli, _settings
 from tests.helpers import BAD, GOOD, ROOT, failure, logarithm, named
 
 
-@pytest.mark.parametrize("text", ["1", "true", " ON ", "Yes\r", '"1"', "TRUE\t"])
+@pytest.mark.parametrize("text", ["1", "true", " ON ", "Yes\r", '"1"', "TRUE\t", "1  # for now"])
 def test_ways_to_say_yes(text, monkeypatch):
     monkeypatch.setenv("NANGUARD", text)
     assert _settings.SWITCH.read() is True
@@ -33,6 +33,10 @@ def test_ways_to_say_no(text, monkeypatch):
             for text in ("a\r\nb*", '["a", "b*"]', "\u201ca\u201d;\u201cb*\u201d")
         ),
         ("""'["return['a; b']", "x[0]"]'""", ("return['a; b']", "x[0]")),
+        ("a, b*  # not return*", ("a", "b*")),
+        ('"a"  # one\r\nb#2', ("a", "b#2")),
+        ("return['run #2']", ("return['run #2']",)),
+        ("# none yet", ()),
         ("<captured Ref>[0];f.<locals>.g", ("<captured Ref>[0]", "f.<locals>.g")),
     ],
 )
@@ -53,6 +57,11 @@ def test_a_bad_value_lists_the_choices(name, text, choices, monkeypatch):
     monkeypatch.setenv(name, text)
     with pytest.raises(nanguard.NanguardError, match=f"{name}=.*{choices}"):
         nanguard.watch(logarithm)
+
+
+def test_a_path_may_hold_what_looks_like_a_comment(monkeypatch):
+    monkeypatch.setenv("NANGUARD_BUNDLE_DIR", "run #2")
+    assert _settings.BUNDLE_DIR.read() == "run #2"
 
 
 def test_a_misspelt_name_gets_the_nearest(monkeypatch):
