@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 
 from nanguard import _frameworks
 from nanguard._arrays import naming
@@ -15,8 +16,13 @@ from nanguard._program import source_lines
 from nanguard._trouble import hides_frames
 from nanguard._watch.guard import Guard
 
-# Where each takes its body.
-LOOPS = {"scan": 0, "associative_scan": 0, "map": 0, "fori_loop": 2, "while_loop": 1}
+# These call a function at once. The number is its place among their arguments.
+CALLERS: dict[Any, int] = {
+    **dict.fromkeys((lax.scan, lax.associative_scan, lax.map, jax.jvp), 0),
+    **dict.fromkeys((lax.while_loop, lax.cond, lax.switch), 1),
+    lax.fori_loop: 2,
+}
+# These return a function.
 TRANSFORMS = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "vmap")
 
 # The options for a function with this name, or None if it is not to be guarded just now.
@@ -27,22 +33,25 @@ guards: dict[str, Guard] = {}  # by name: people write `jax.grad(f)(x)` anew in 
 
 def stand_ins(options_for: OptionsFor) -> dict[int, Callable[..., Any]]:
     """By the `id` of the function that each replaces."""
-    loops = {getattr(jax.lax, name): _loop for name in LOOPS}
+    callers = dict.fromkeys(CALLERS, _caller)
     transforms = {getattr(jax, name): _transform for name in TRANSFORMS}
-    return {id(real): make(real, options_for) for real, make in (loops | transforms).items()}
+    return {id(real): make(real, options_for) for real, make in (callers | transforms).items()}
 
 
-def _loop(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
+def _caller(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
     @hides_frames
     @functools.wraps(real)
-    def loop(*args: Any, **kwargs: Any) -> Any:
-        caller, position = sys._getframe(2).f_code.co_filename, LOOPS[real.__name__]
+    def call(*args: Any, **kwargs: Any) -> Any:
+        caller, position = sys._getframe(2).f_code.co_filename, CALLERS[real]
         in_library = source_lines.is_installed_file(caller)
         # A library's `while_loop` is a solver or a search, which deals with NaN itself.
         is_passed_over = in_library and (
             real.__name__ != "scan" or source_lines.is_jax_file(caller)
         )
-        bodies = [*args[position : position + 1], *filter(callable, kwargs.values())]
+        given = [*args[position : position + 1], *kwargs.values()]
+        # `switch` takes a list of them.
+        firsts = (x[0] if type(x) in (list, tuple) and x else x for x in given)
+        bodies = list(filter(callable, firsts))
         if is_passed_over or not bodies:
             return real(*args, **kwargs)
         options = options_for(f"{real.__name__}({naming.name_of(bodies[0])})")
@@ -50,7 +59,7 @@ def _loop(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
             real, options and dataclasses.replace(options, in_library=in_library), args, kwargs
         )
 
-    return loop
+    return call
 
 
 def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
