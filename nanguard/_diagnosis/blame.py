@@ -170,7 +170,8 @@ def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
             found = dataclasses.replace(found, trail=trail.shown(evidence.birth, evidence.passage))
             if not compiled_only and (earlier := evidence.steered_by):
                 steps = _leading_to(evidence, found)
-                evidence = dataclasses.replace(evidence, birth=earlier)
+                recall = Recall(evidence.search, earlier)
+                evidence = dataclasses.replace(evidence, birth=earlier, recall=recall)
                 found = dataclasses.replace(_origin_of(evidence), trail=steps, is_given=False)
             cause = "rounding" if compiled_only else causes.decide(evidence)
             found = dataclasses.replace(found, cause=cause)

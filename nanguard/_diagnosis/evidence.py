@@ -149,19 +149,27 @@ class Evidence:
         if self.is_input or self.step is None or any(type(x) is Mapped for x in self.birth.path):
             return None
         with Contained():
-            if (bad := steering.nan_behind(self.lineage, self.step.inputs)) is None:
-                return None
-            chain = self.lineage.follow(bad)
-            if chain.source and (inf := self.lineage.feeder(chain.source, "inf")):
-                made = self.lineage.follow(inf)
-                is_written = made.given is not None and isinstance(made.given.atom, Const)
-                chain = chain if is_written else made
-            if chain.given and isinstance(argument := chain.given.atom, Var):
-                (value,) = map(np.asarray, self.recall.values((), [argument]))
-                flat_index = int(np.ravel_multi_index(chain.given.index, value.shape))
-                return Birth((argument,), False, [], [value], 0, flat_index, {})
-            return chain.source.as_birth() if chain.source else None
+            chains = [
+                self.chain(i) for i, x in enumerate(self.step.inputs) if steering.is_harmful(x)
+            ]
+            if bad := steering.nan_behind(self.lineage, chains):
+                return self._birth_of(bad)
+            if isinstance(test := steering.spoilt_test(self.lineage, chains), Var):
+                found = dataclasses.replace(self.search, targets={test: True}).run()
+                return found if found and not found.written else None
         return None
+
+    def _birth_of(self, bad: Element) -> Birth | None:
+        chain = self.lineage.follow(bad)
+        if chain.source and (inf := self.lineage.feeder(chain.source, "inf")):
+            made = self.lineage.follow(inf)
+            is_written = made.given is not None and isinstance(made.given.atom, Const)
+            chain = chain if is_written else made
+        if chain.given and isinstance(argument := chain.given.atom, Var):
+            (value,) = map(np.asarray, self.recall.values((), [argument]))
+            flat_index = int(np.ravel_multi_index(chain.given.index, value.shape))
+            return Birth((argument,), False, [], [value], 0, flat_index, {})
+        return chain.source.as_birth() if chain.source else None
 
     @functools.cached_property
     def stray_index(self) -> tuple[Element, int] | None:

@@ -79,11 +79,13 @@ class Chain:
         source: The last step, if it made such a value from unlike ones: a 0 from no 0.
         given: Or the constant, or the step's argument, that already held it. If both are None,
             the chain could not be followed to its end.
+        last: The element at which such a chain stopped.
     """
 
     steps: list[Step]
     source: Step | None = None
     given: Element | None = None
+    last: Element | None = None
 
     @property
     def names(self) -> list[str]:
@@ -122,7 +124,7 @@ class Lineage:
                 if (feeder := self._like_result(step, last)) is None:
                     return Chain(steps, source=step)
                 element = feeder
-        return Chain(steps)
+        return Chain(steps, last=element)
 
     def maker(self, element: Element) -> Step | None:
         """The nearest step that did more than move or cast the element."""

@@ -107,6 +107,8 @@ class Tagger(Interpreter):
         if op.test is None or all(x.tag is None for x in inputs):
             return progress
         test = self.inherited_test(op, inputs, progress)
+        if isinstance(answer := op.test.outputs[0], Var) and answer in self.targets:
+            self.observe(answer, test)  # `iterate` observes the later ones
         return progress._replace(carry=picked_by(test, progress.carry))
 
     def iterate(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:

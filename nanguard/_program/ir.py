@@ -130,6 +130,15 @@ class Loop(Op):
     def programs(self) -> Sequence[Program]:
         return [self.body] if self.test is None else [self.test, self.body]
 
+    @property
+    def initial_carry(self) -> list[Atom]:
+        return self.inputs[self.test_consts + self.body_consts :][: self.carried]
+
+    @property
+    def has_lanes(self) -> bool:
+        """Whether it is a `while` under `vmap`, whose lanes each end in their own time."""
+        return self.test is not None and bool(self.test.outputs[0].aval.shape)
+
     @functools.cached_property
     def may_never_end(self) -> bool:
         """Whether it is a `while` whose test depends on floats, so that a NaN can keep it going."""

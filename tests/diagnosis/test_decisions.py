@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import ode
 from jax.scipy import stats
 
 import nanguard
@@ -14,6 +15,14 @@ from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, named
 pytestmark = pytest.mark.slow
 
 TABLE = np.float32([1, 2, -np.inf, 4])
+
+
+def _halvings(error, most=99):
+    """Counts the turns of a loop that runs until its error is small."""
+    return lax.while_loop(
+        lambda c: (c[0] < most) & (c[1] > 1e-3), lambda c: (c[0] + 1, c[1] / 2), (0.0, error)
+    )[0]
+
 
 STEERED = {
     "where": lambda y: jnp.where(y.sum() > -9, 1.0, -jnp.inf),
@@ -33,6 +42,16 @@ STEERED = {
     "loop runs on": lambda y: lax.while_loop(
         lambda c: ~(y.sum() > 0) & (c[0] < 50), lambda c: (c[0] + 1, c[1] * 99), (0, 1.0)
     )[1],
+    "loop never starts, then divide": lambda y: 1 / _halvings(y.sum() + 9),
+    "loop never starts, by an array": lambda y: (
+        1
+        / lax.while_loop(
+            lambda c: jnp.abs(c[1]).max() > 1e-3, lambda c: (c[0] + 1, c[1] / 2), (0, y + 9)
+        )[0]
+    ),
+    "loop never starts, by its constant": lambda y: jnp.log(
+        lax.while_loop(lambda c: c < y.sum() + 9, lambda c: c + 5, -1.0)
+    ),
 }
 
 
@@ -47,6 +66,41 @@ def test_a_nan_that_chose_the_bad_output_is_the_origin(use):
     assert_blames_culprit(report, primitive="log", kind="nan", index=(2,))
     assert "allow_inf" not in report.hint
     oracle.check(report, step, BAD)
+
+
+@pytest.mark.parametrize("rate", [-1.0, 1.0], ids=["at once", "in its first step"])
+def test_a_nan_that_stops_a_solver_is_the_origin_of_the_solvers_own_division(rate):
+    def slope(y, t, rate):
+        return jnp.sqrt(rate - jnp.where(t > 0.02, 2, 0)) * y  # culprit
+
+    def step(rate):
+        return ode.odeint(slope, jnp.ones(2), jnp.arange(2.0), rate, rtol=0.01)
+
+    assert nanguard.diagnose(jax.jit(step), 3.0) is None
+    report = nanguard.diagnose(jax.jit(step), rate)
+    assert_blames_culprit(report, primitive="sqrt")
+    assert report.cause == "outside_domain"
+
+
+FINISHED = {
+    "its count ended it as well": lambda y: _halvings(y.sum(), most=0),
+    "it had computed the value": lambda y: lax.while_loop(
+        lambda c: c[1] > 0, lambda c: (c[0] - 1, y.sum()), (1.0, 1.0)
+    )[0],
+    "the NaN is written": lambda y: _halvings(jnp.nan),
+    "its test does not read it": lambda y: lax.while_loop(
+        lambda c: c[0] > 1, lambda c: (c[0] - 1, c[1] * 2), (0.0, y)
+    )[0],
+}
+
+
+@pytest.mark.parametrize("loop", FINISHED.values(), ids=FINISHED)
+def test_a_nan_in_a_loop_that_did_its_work_stays_innocent(loop):
+    def step(x):
+        count = loop(jnp.log(x))
+        return 1 / count  # culprit
+
+    assert_blames_culprit(nanguard.diagnose(jax.jit(step), BAD), primitive="div")
 
 
 def test_a_nan_that_picks_an_inf_argument_is_not_offered_allow_inf():
