@@ -121,5 +121,8 @@ class _Float32(Interpreter):
             results = op.apply(operands)
         return [Tagged(_widened(result)) for result in results]
 
+    def unobserved(self) -> Interpreter:
+        return self
+
     def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
         return jax.tree.map(_widened, super().start(op, inputs))

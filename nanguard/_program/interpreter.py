@@ -66,6 +66,10 @@ class Interpreter:
         """Whether to leave a `while` that may never end. Asked once in `PATIENCE` iterations."""
         return False
 
+    def unobserved(self) -> "Interpreter":
+        """An interpreter that computes the same values and notes nothing, for a `while`'s test."""
+        return Interpreter()
+
     def local_state(self) -> Any:
         """The state with which each device starts a `shard_map`."""
         return self.state
@@ -161,7 +165,13 @@ class Interpreter:
     def goes_on(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
         if op.test is None:
             return progress.done < op.length
-        return _active_lanes(op, inputs, progress).any()
+        return self.active_lanes(op, inputs, progress).any()
+
+    def active_lanes(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
+        assert op.test is not None
+        operands = inputs[: op.test_consts] + progress.carry
+        (answer,) = self.unobserved().run(op.test, [Tagged(x.value) for x in operands])
+        return jnp.asarray(answer.value)
 
     def advance(
         self,
@@ -199,8 +209,8 @@ class Interpreter:
         slices = jax.tree.map(lambda x: _row(x, position), scanned)
         results = self.filled(self.run(op.body, consts + progress.carry + slices))
         carry = results[: op.carried]
-        if op.test is not None and op.test.outputs[0].aval.shape:  # a `while` under `vmap`
-            lanes = _active_lanes(op, inputs, progress)
+        if op.has_lanes:
+            lanes = self.active_lanes(op, inputs, progress)
             carry = jax.tree.map(functools.partial(_by_lane, lanes), carry, progress.carry)
         stacked = jax.tree.map(
             functools.partial(_with_row, position),
@@ -246,12 +256,6 @@ def _with_row(position: Any, rows: Any, row: Any) -> Any:
 _update_in_place = jits.plain_jit(
     lax.dynamic_update_index_in_dim, static_argnums=3, donate_argnums=0
 )
-
-
-def _active_lanes(op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
-    assert op.test is not None
-    operands = inputs[: op.test_consts] + progress.carry
-    return jnp.asarray(evaluate(op.test, [x.value for x in operands])[0])
 
 
 def _talks_to_other_devices(op: Loop) -> bool:

@@ -118,6 +118,14 @@ def test_what_if_in_float32(scale, finite):
     ]
 
 
+def test_what_if_in_float32_reaches_the_test_of_a_while():
+    def step(x):
+        return jnp.exp(jax.lax.while_loop(lambda x: x < 12, lambda x: x * 2, x.astype(jnp.float16)))
+
+    (what_if,) = nanguard.diagnose(jax.jit(step), np.float32(1)).what_ifs
+    assert (what_if.change, what_if.finite) == ("when this step runs in float32", True)
+
+
 def test_strict_jax_settings_do_not_disturb_diagnosis():
     x = jnp.asarray(BAD)
     with (
