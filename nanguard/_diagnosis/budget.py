@@ -22,12 +22,13 @@ class Budget:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
+        self._votes = jax.process_count() > 1
         self._checks = 0
 
     def check(self) -> None:
         """Raise if the time is up. Processes vote: one that stopped alone would hang the rest."""
         expired = time.monotonic() > self._deadline
-        if jax.process_count() > 1:
+        if self._votes:
             self._checks += 1
             if self._checks % _CHECKS_PER_VOTE:
                 return

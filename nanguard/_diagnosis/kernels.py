@@ -15,12 +15,13 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_discrete, is_in_host_memory, is_inexact
 from nanguard._compat import jaxprs, jits
-from nanguard._diagnosis import rules, tagger, tags
+from nanguard._diagnosis import rules, shortcuts, tagger, tags
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Op, Var
 
 _SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
 _SATURATING = ("tanh", "erf", "logistic")  # compiled hastily, these may miss 1 by a last bit
+_NO_BIRTHS = np.full(2, tags.CLEAN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class _Function:
     """An operation, compared by what it computes."""
 
     key: Any
-    is_small: bool
+    is_small_on_cpu: bool
     op: Op = dataclasses.field(compare=False)
 
 
@@ -39,13 +40,36 @@ class _Kernels(NamedTuple):
     inherited: Any
 
 
+class _Plan(NamedTuple):
+    """All that is worked out once for an operation, which a loop may run many times."""
+
+    kernels: _Kernels
+    shortcut: shortcuts.Shortcut | None
+    can_give_birth: bool
+
+
+class OpByOp(tagger.Tagger):
+    """A tagger for straight-line programs, such as a `while`'s test, outside any trace."""
+
+    def apply(self, op: Op, inputs: list[Tagged], label: Any) -> list[Tagged]:
+        return list(map(without_clean_tag, apply(op, inputs, label)[0]))
+
+
+def without_clean_tag(x: Tagged) -> Tagged:
+    return Tagged(x.value) if x.tag is None or least(x.tag)[1] == tags.CLEAN else x
+
+
 def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], list[Any]]:
     """As `tagger.apply`, and each result's `tags.least`. Finite results get no tags."""
-    values = _kernels_of(op).results([x.value for x in inputs])
+    plan, operands = _plan(op), [x.value for x in inputs]
+    if plan.shortcut and (arrays := shortcuts.operands(op, operands)):
+        values = [np.asarray(plan.shortcut(*arrays))]
+    else:
+        values = plan.kernels.results(operands)
     known = [x for x in inputs if x.tag is not None]
     may_decide = known and any(map(is_discrete, values))
     if not may_decide and (
-        not (known or tagger.can_give_birth(op)) or all(map(is_finite, filter(is_inexact, values)))
+        not (known or plan.can_give_birth) or all(map(is_finite, filter(is_inexact, values)))
     ):
         return [Tagged(value) for value in values], []
     is_float = not may_decide and all(is_inexact(x.value) for x in known)
@@ -64,7 +88,19 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], l
 
 def inherited(op: Op, inputs: Sequence[Tagged], results: list[Any]) -> Sequence[Any]:
     """As `rules.inherited`."""
-    return _kernels_of(op).inherited(list(inputs), results)  # type: ignore[no-any-return]
+    plan, data = _plan(op), rules.data_positions(op)
+    is_moved = plan.shortcut and rules.only_moves_data(op) and type(results[0]) is np.ndarray
+    if is_moved and all(x.tag is None or i in data for i, x in enumerate(inputs)):
+        moved = [full_tag(x) if i in data else x.value for i, x in enumerate(inputs)]
+        return [plan.shortcut(*map(np.asarray, moved))]  # type: ignore[misc]
+    return plan.kernels.inherited(list(inputs), results)  # type: ignore[no-any-return]
+
+
+def full_tag(x: Tagged) -> Any:
+    """As `rules.full`."""
+    if x.tag is None and suits_numpy(x.value):
+        return np.full(np.shape(x.value), tags.CLEAN)
+    return rules.full(x)
 
 
 def is_finite(value: Any) -> bool:
@@ -76,14 +112,15 @@ def is_finite(value: Any) -> bool:
 
 def least(tag: Any) -> np.ndarray:
     if suits_numpy(tag):
-        return tags.least(np.asarray(tag), np)
+        tag = np.asarray(tag)
+        return _NO_BIRTHS if tag.min(initial=tags.CLEAN) == tags.CLEAN else tags.least(tag, np)
     with jaxprs.on_mesh_of(tag):
         return np.asarray(_least(tag))
 
 
 def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]:
     if not rules.takes_tags(value):
-        return Tagged(value), np.full(2, tags.CLEAN)
+        return Tagged(value), _NO_BIRTHS
     if not (suits_numpy(value) and suits_numpy(inherited)):
         tag = _tag_on_device(label, value, inherited)
     elif is_inexact(value):
@@ -102,12 +139,14 @@ _tag_on_device = jax.jit(lambda *args: tagger.tagged(*args).tag)
 _all_finite = jax.jit(lambda value: jnp.isfinite(value).all())
 
 
-_by_op: weakref.WeakKeyDictionary[Op, _Kernels] = weakref.WeakKeyDictionary()
+_by_op: weakref.WeakKeyDictionary[Op, _Plan] = weakref.WeakKeyDictionary()
 
 
-def _kernels_of(op: Op) -> _Kernels:
+def _plan(op: Op) -> _Plan:
     if (found := _by_op.get(op)) is None:
-        found = _by_op[op] = _kernels(_function(op))
+        function = _function(op)
+        shortcut = shortcuts.of(op) if function.is_small_on_cpu else None
+        found = _by_op[op] = _Plan(_kernels(function), shortcut, tagger.can_give_birth(op))
     return found
 
 
@@ -119,13 +158,14 @@ def _function(op: Op) -> _Function:
     except TypeError:
         key = op.outputs[0], op.substitute
     unknown: list[Atom] = [Var(atom.aval) for atom in op.inputs]  # or constants would stay alive
-    return _Function(key, is_small, dataclasses.replace(op, inputs=unknown))
+    is_on_cpu = jax.default_backend() == "cpu"
+    return _Function(key, is_small and is_on_cpu, dataclasses.replace(op, inputs=unknown))
 
 
 @functools.lru_cache(maxsize=512)
 def _kernels(function: _Function) -> _Kernels:
     op = function.op
-    hasty = function.is_small and op.name not in _SATURATING and jax.default_backend() == "cpu"
+    hasty = function.is_small_on_cpu and op.name not in _SATURATING
     jit = functools.partial(
         jits.plain_jit, compiler_options={"xla_backend_optimization_level": 0} if hasty else None
     )

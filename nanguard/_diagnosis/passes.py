@@ -21,7 +21,7 @@ from nanguard._compat import jaxprs
 from nanguard._diagnosis import kernels, rules, tagger, tags
 from nanguard._diagnosis.tagger import Question, Tagger, Targets, picked_by
 from nanguard._errors import CannotReplay
-from nanguard._program.interpreter import ENDLESS, Progress, Tagged
+from nanguard._program.interpreter import ENDLESS, Interpreter, Progress, Tagged
 from nanguard._program.ir import Branch, Loop, Mapped, Op, Var
 
 if TYPE_CHECKING:
@@ -232,7 +232,10 @@ class Pass(Tagger):
     ) -> list[Tagged]:
         """Replace the focus's one label, which is 0, with a label for each block of elements."""
         assert self.blocks is not None
-        self.captured = [jnp.asarray(x.value) for x in inputs], [x.value for x in results]
+        # A report names the device, also of a value that numpy computed in its place.
+        self.captured = jax.tree.map(
+            jnp.asarray, ([x.value for x in inputs], [x.value for x in results])
+        )
         labelled, offset = [], 0
         for x in results:
             if x.tag is not None and is_inexact(x.value):
@@ -244,8 +247,8 @@ class Pass(Tagger):
         return labelled
 
     def full_tag(self, x: Tagged) -> Any:
-        if self.eager and x.tag is None and kernels.suits_numpy(x.value):
-            return np.full(np.shape(x.value), tags.CLEAN) if rules.takes_tags(x.value) else None
+        if self.eager and rules.takes_tags(x.value):
+            return kernels.full_tag(x)
         return super().full_tag(x)
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
@@ -259,6 +262,12 @@ class Pass(Tagger):
         if var in self.targets:
             self.state = min(self.state, self.birth_at_target(var, self.least[var]))
         return Tagged(x.value) if self.least[var][1] == tags.CLEAN else x
+
+    def barren(self) -> Tagger:
+        return (kernels.OpByOp if self.eager else Tagger)({}, self.question, label=tags.CLEAN)
+
+    def unobserved(self) -> Interpreter:
+        return self.barren() if self.eager else super().unobserved()
 
     def branch(self, op: Branch, inputs: list[Tagged]) -> list[Tagged]:
         arm = self.opened(op)

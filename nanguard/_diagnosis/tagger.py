@@ -124,8 +124,10 @@ class Tagger(Interpreter):
     def inherited_test(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Tagged:
         """A `while`'s test, run so that nothing is born in it."""
         assert op.test is not None
-        barren = Tagger({}, self.question, label=tags.CLEAN)
-        return barren.run(op.test, inputs[: op.test_consts] + progress.carry)[0]
+        return self.barren().run(op.test, inputs[: op.test_consts] + progress.carry)[0]
+
+    def barren(self) -> "Tagger":
+        return Tagger({}, self.question, label=tags.CLEAN)
 
 
 def least(tag: Any) -> Any:

@@ -79,7 +79,7 @@ class Op:
     def params(self) -> dict[str, Any]:
         return self.eqn.params
 
-    @property
+    @functools.cached_property
     def is_fatal_check(self) -> bool:
         return is_fatal_check(self.eqn)
 

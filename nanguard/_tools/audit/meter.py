@@ -109,7 +109,7 @@ class _EagerMeter(Tagger):
 
         results, readings = jits.plain_jit(compiled)(inputs)
         self.readings.update(zip(inner, jax.device_get(readings), strict=True))
-        return [_without_clean_tag(x) for x in results]
+        return [kernels.without_clean_tag(x) for x in results]
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if op.is_fatal_check:
@@ -156,10 +156,6 @@ class _StagedMeter(Tagger):
     def merge_states(self, stacked: list[Reading]) -> None:
         totals = [Reading(*map(jnp.sum, r))._replace(absmax=r[-1].max()) for r in stacked]
         self.state = [old.plus(new, jnp) for old, new in zip(self.state, totals, strict=True)]
-
-
-def _without_clean_tag(x: Tagged) -> Tagged:
-    return Tagged(x.value) if x.tag is None or kernels.least(x.tag)[1] == tags.CLEAN else x
 
 
 def _aged(x: Tagged) -> Tagged:
