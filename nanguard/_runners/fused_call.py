@@ -213,8 +213,11 @@ class FusedCall(Call):
             return inputs, self._as_arguments(inputs)
 
         def rerun(replacements: Mapping[str, Any]) -> np.ndarray:
+            if not (self.has_donated() or trace.ref_positions):
+                return self._screen_of([replacements.get(path, x) for path, x in load()[0]])
             load.cache_clear()  # the rerun needs a state to donate, and two might not fit
-            return self._screen_with(replacements)
+            named = zip(trace.argument_paths, self._inputs(to_donate=True), strict=True)
+            return self._screen_of([replacements.get(path, x) for path, x in named])
 
         load()
         is_same_program = self.runner.reruns[self.plan] and not self.plan.acts_outside
@@ -238,11 +241,10 @@ class FusedCall(Call):
         flat = self.flat()
         return flat.arguments([refs.get(path, x) for path, x in inputs[: flat.tree.num_leaves]])
 
-    def _screen_with(self, replacements: Mapping[str, Any]) -> np.ndarray:
-        named = zip(self.plan.trace.argument_paths, self._inputs(to_donate=True), strict=True)
+    def _screen_of(self, leaves: list[Any]) -> np.ndarray:
         rerun = self._rerun()
         assert rerun is not None
-        return screening.read(rerun([replacements.get(path, leaf) for path, leaf in named])[1][0])
+        return screening.read(rerun(leaves)[1][0])
 
 
 def _with_own_containers(arguments: Inputs) -> Inputs:
