@@ -56,7 +56,8 @@ def _peak(mode: str) -> float:
         return weights, ADAM.init(weights)
 
     step: Any = jax.jit(_step, donate_argnums=0)
-    step = step if mode == "bare" else nanguard.watch(step)
+    # Looking at every live array before each kernel is slow.
+    step = step if mode == "bare" else nanguard.watch(step, diagnose_timeout=900)
     with memory.without_fast_dispatch():
         state = first_state()
         with memory.peaks() as peaks, contextlib.suppress(nanguard.NumericalInstabilityException):
