@@ -122,7 +122,9 @@ def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]
     if not rules.takes_tags(value):
         return Tagged(value), _NO_BIRTHS
     if not (suits_numpy(value) and suits_numpy(inherited)):
-        tag = _tag_on_device(label, value, inherited)
+        tag, is_unchanged = _tag_on_device(label, value, inherited)
+        if is_unchanged:  # an optimiser makes many arrays of one gradient: let them share its tags
+            tag = inherited
     elif is_inexact(value):
         tag = tags.of_result(np.asarray(value), np.asarray(inherited), label, np)
     else:
@@ -134,8 +136,14 @@ def suits_numpy(array: Any) -> bool:
     return np.size(array) <= _SMALL and is_in_host_memory(array)
 
 
+@jax.jit
+def _tag_on_device(label: Any, value: Any, inherited: Any) -> tuple[Any, Any]:
+    tag = tagger.tagged(label, value, inherited).tag
+    with jaxprs.on_mesh_of(tag):
+        return tag, jax.typeof(tag) == jax.typeof(inherited) and (tag == inherited).all()
+
+
 _least = jax.jit(tags.least)
-_tag_on_device = jax.jit(lambda *args: tagger.tagged(*args).tag)
 _all_finite = jax.jit(lambda value: jnp.isfinite(value).all())
 
 

@@ -11,6 +11,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 import nanguard
 from nanguard._bundle import exported
+from nanguard._diagnosis import kernels, tags
+from nanguard._program import build
+from nanguard._program.interpreter import Tagged
 from tests.helpers import BAD, assert_blames_culprit, failure, mesh, named
 
 pytestmark = pytest.mark.slow
@@ -108,3 +111,12 @@ def test_what_a_loop_stacks_is_spread_over_the_devices():
     report = nanguard.diagnose(jax.jit(step), rows)
     assert_blames_culprit(report)
     assert "sharded" in report.origin.operands[0].residency
+
+
+def test_large_results_share_the_tags_that_they_inherit_unchanged():
+    x = jnp.ones(1 << 21).at[5].set(jnp.inf)
+    given = Tagged(x, tags.of_source(x, tags.DTYPE(3)))
+    program = build.for_replay(jax.make_jaxpr(lambda x: (-x, jnp.sin(x)))(x), compiled=True)
+    (negated,), (sine,) = (kernels.apply(op, [given], tags.DTYPE(7))[0] for op in program.ops)
+    assert negated.tag is given.tag
+    assert sine.tag[5] == 3 != given.tag[5]  # the Inf has become NaN
