@@ -22,6 +22,8 @@ from nanguard._program.interpreter import evaluate
 from nanguard._trouble import Contained
 from nanguard.report import Frame, Origin, TrailStep
 
+_MOST_STEERS = 3  # a NaN stops a solver, whose own NaN then stops the solver of the backward pass
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
@@ -168,7 +170,9 @@ def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
     try:
         with Contained():
             found = dataclasses.replace(found, trail=trail.shown(evidence.birth, evidence.passage))
-            if not compiled_only and (earlier := evidence.steered_by):
+            for _ in range(0 if compiled_only else _MOST_STEERS):
+                if not (earlier := evidence.steered_by):
+                    break
                 steps = _leading_to(evidence, found)
                 recall = Recall(evidence.search, earlier)
                 evidence = dataclasses.replace(evidence, birth=earlier, recall=recall)

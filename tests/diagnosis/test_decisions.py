@@ -82,6 +82,25 @@ def test_a_nan_that_stops_a_solver_is_the_origin_of_the_solvers_own_division(rat
     assert report.cause == "outside_domain"
 
 
+def test_a_nan_that_stops_a_solver_is_the_origin_of_its_bad_gradient():
+    def slope(y, t, rate):
+        return jnp.log(rate) * y  # culprit
+
+    def loss(rate):
+        return ode.odeint(slope, jnp.ones(2), jnp.arange(2.0), rate)[-1].sum()
+
+    report = nanguard.diagnose(jax.jit(jax.grad(loss)), jnp.array([2.0, -1.0]))
+    assert_blames_culprit(report, primitive="log", index=(1,))
+    assert report.cause == "outside_domain"
+
+
+def test_a_solvers_own_division_is_no_derivative_of_its_other_lines():
+    def loss(rate):  # the NaN is written, so the solver's division is the first to be computed
+        return ode.odeint(lambda y, t, k: k * y * jnp.nan, 1.0, jnp.arange(2.0), rate)[-1]
+
+    assert nanguard.diagnose(jax.jit(jax.grad(loss)), 2.0).cause != "singular_derivative"
+
+
 FINISHED = {
     "its count ended it as well": lambda y: _halvings(y.sum(), most=0),
     "it had computed the value": lambda y: lax.while_loop(
