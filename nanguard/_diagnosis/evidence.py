@@ -154,9 +154,7 @@ class Evidence:
             ]
             if bad := steering.nan_behind(self.lineage, chains):
                 return self._birth_of(bad)
-            if isinstance(test := steering.spoilt_test(self.lineage, chains), Var):
-                found = dataclasses.replace(self.search, targets={test: True}).run()
-                return found if found and not found.written else None
+            return steering.nan_in_test(self.lineage, chains)
         return None
 
     def _birth_of(self, bad: Element) -> Birth | None:

@@ -4,14 +4,18 @@ Tags end at a finite value, or every mask that is built from NaN padding would b
 that follows. So this goes backwards, and only along the 0 or the sign that did the harm.
 """
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis import rules, tags
 from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step, kind_of
+from nanguard._diagnosis.passes import Birth, Path
 from nanguard._diagnosis.tagger import Question, Tagger
-from nanguard._program.interpreter import Tagged
-from nanguard._program.ir import Atom, Loop, Program
+from nanguard._program.interpreter import Tagged, evaluate
+from nanguard._program.ir import Loop, Program, Var
 
 _ORDERING = ("lt", "le", "gt", "ge", "argmax", "argmin")
 
@@ -32,8 +36,8 @@ def nan_behind(lineage: Lineage, chains: list[Chain]) -> Element | None:
     return None
 
 
-def spoilt_test(lineage: Lineage, chains: list[Chain]) -> Atom | None:
-    """The answer of a `while`'s test, if a NaN stopped the loop before it had changed the operand.
+def nan_in_test(lineage: Lineage, chains: list[Chain]) -> Birth | None:
+    """The birth of a NaN that stopped a `while` before it had changed the operand.
 
     A result that the loop did compute may be the right one, however the loop ended.
     """
@@ -42,23 +46,62 @@ def spoilt_test(lineage: Lineage, chains: list[Chain]) -> Atom | None:
         if chain.source and chain.source.op.name == "sub":  # such as how far a solver has come
             ends = chain.source.inputs
         for result, op in map(lineage.made_by, ends):
-            if isinstance(op, Loop) and op.test and _was_stopped(lineage, op, op.test, result):
-                return op.test.outputs[0]
+            if isinstance(op, Loop) and _was_stopped(lineage, op, result):
+                found = _birth_of_answer(lineage, op, result.context)
+                return found if found and not found.written else None
     return None
 
 
-def _was_stopped(lineage: Lineage, op: Loop, test: Program, result: Element) -> bool:
-    if result.atom not in op.outputs or op.has_lanes or not op.may_never_end:
+def _was_stopped(lineage: Lineage, op: Loop, result: Element) -> bool:
+    if op.test is None or result.atom not in op.outputs or op.has_lanes or not op.may_never_end:
         return False
     start = op.initial_carry[op.outputs.index(result.atom)]
     if lineage.read(result.context, start, result.index).value != result.value:
         return False
-    values = lineage.recall.values(result.context, [*op.inputs[: op.test_consts], *op.outputs])
     operands = [
-        Tagged(x, tags.of_source(x, tags.DTYPE(0)) if is_inexact(x) else None) for x in values
+        Tagged(x, tags.of_source(x, tags.DTYPE(0)) if is_inexact(x) else None)
+        for x in _last_tested(lineage, op, result.context)
     ]
-    (answer,) = Tagger({}, Question(), label=tags.DTYPE(0)).run(test, operands)
-    return answer.tag is not None and bool(answer.tag < tags.INF)
+    (answer,) = Tagger({}, Question(), label=tags.DTYPE(0)).run(op.test, operands)
+    is_spoilt = answer.tag is not None and bool(answer.tag < tags.INF)
+    return is_spoilt and _might_have_helped(lineage, op, result)
+
+
+def _last_tested(lineage: Lineage, op: Loop, context: Path) -> list[Any]:
+    return lineage.recall.values(context, [*op.inputs[: op.test_consts], *op.outputs])
+
+
+def _might_have_helped(lineage: Lineage, op: Loop, result: Element) -> bool:
+    """False if one more iteration, with no NaN in it, leaves the element as harmful as it is."""
+    consts = op.inputs[op.test_consts :][: op.body_consts]
+    values = lineage.recall.values(result.context, [*consts, *op.outputs])
+    output = op.body.outputs[op.outputs.index(result.atom)]  # type: ignore[arg-type]
+    behind = op.body.inputs_behind([output])
+    read = (x for var, x in zip(op.body.inputs, values, strict=True) if var in behind)
+    if any(np.isnan(x).any() for x in filter(is_inexact, read)):
+        return True
+    ops = op.body.needed_for([output] if isinstance(output, Var) else []).ops
+    part = Program(op.body.inputs, ops, [output])
+    if any(isinstance(inner, Loop) and inner.may_never_end for inner in part.walk()):
+        return True
+    after = np.asarray(evaluate(part, values)[0])[result.index]
+    return bool(after != result.value and not np.real(after) < np.real(result.value) < 0)
+
+
+def _birth_of_answer(lineage: Lineage, op: Loop, context: Path) -> Birth | None:
+    assert op.test is not None
+    if not isinstance(answer := op.test.outputs[0], Var):
+        return None
+    search = dataclasses.replace(lineage.recall.search, targets={answer: True})
+    if found := search.run():
+        return found
+    # A search sees no births in the test that comes before the first iteration.
+    inputs = _last_tested(lineage, op, context)
+    none_legal = [False] * len(inputs)
+    found = dataclasses.replace(search, program=op.test, inputs=inputs, legal_inf=none_legal).run()
+    if found is None or isinstance(found.path[0], Var):
+        return None
+    return dataclasses.replace(found, path=(*context, op, 0, *found.path))
 
 
 def _blends(step: Step) -> bool:

@@ -101,10 +101,29 @@ def test_a_solvers_own_division_is_no_derivative_of_its_other_lines():
     assert nanguard.diagnose(jax.jit(jax.grad(loss)), 2.0).cause != "singular_derivative"
 
 
+def test_a_nan_that_is_made_in_a_loops_first_test_is_the_origin():
+    def is_far(x, a):
+        return jnp.abs(x - jnp.sqrt(a)) > 0.3  # culprit
+
+    def step(a):
+        return 1 / lax.while_loop(lambda x: is_far(x, a), lambda x: x + 0.5, 0.0)
+
+    assert nanguard.diagnose(jax.jit(step), 4.0) is None
+    report = nanguard.diagnose(jax.jit(step), -4.0)
+    assert_blames_culprit(report, primitive="sqrt", values=(-4.0,))
+    assert report.cause == "outside_domain"
+
+
 FINISHED = {
     "its count ended it as well": lambda y: _halvings(y.sum(), most=0),
     "it had computed the value": lambda y: lax.while_loop(
         lambda c: c[1] > 0, lambda c: (c[0] - 1, y.sum()), (1.0, 1.0)
+    )[0],
+    "it would not have touched the value": lambda y: lax.while_loop(
+        lambda c: c[1] > 1, lambda c: (c[0].at[1].add(1), c[1] / 2), (jnp.zeros(2), y.sum())
+    )[0][0],
+    "it would only have doubled it": lambda y: lax.while_loop(
+        lambda c: c[1] > 1, lambda c: (c[0] * 2, c[1] / 2), (0.0, y.sum())
     )[0],
     "the NaN is written": lambda y: _halvings(jnp.nan),
     "its test does not read it": lambda y: lax.while_loop(
