@@ -46,6 +46,12 @@ class Evidence:
         source = self.birth.path[-1]
         return self.path_of(source) if isinstance(source, Var) else None
 
+    @property
+    def as_passed(self) -> Any:
+        """For an argument: the culprit element, before JAX cast it."""
+        position = self.trace.input_paths.index(self.input_path or "")
+        return origin.element(self.search.inputs[position], self.birth.index)
+
     def path_of(self, argument: Var) -> str:
         return self.trace.input_paths[self.search.program.inputs.index(argument)]
 

@@ -47,7 +47,8 @@ def explain(cause: str, evidence: Evidence) -> str:
 def could_be_meant(cause: str, evidence: Evidence) -> bool:
     """Whether working programs return such a value on purpose."""
     if cause == "bad_input":
-        return evidence.kind == "inf" and evidence.is_only_passed_on
+        came_as_inf = evidence.kind == "inf" and not np.isfinite(evidence.as_passed)
+        return came_as_inf and evidence.is_only_passed_on
     if cause == "library_gave_up":
         is_padding = not evidence.condition and evidence.is_only_passed_on
         return evidence.kind == "inf" and (_is_log_density(evidence) or is_padding)
@@ -77,6 +78,10 @@ def _rounding(evidence: Evidence) -> str:
 
 @_hint("bad_input")
 def _bad_input(evidence: Evidence) -> str:
+    if evidence.kind == "inf" and np.isfinite(passed := evidence.as_passed):
+        return f"""You passed {text.number(passed)}, which became Inf when JAX cast
+            {evidence.input_path} to {evidence.dtype}. Scale or replace such values first, or set
+            `jax_enable_x64`."""
     return f"""The fault is older than this call. Look at what produced {evidence.input_path}: the
         data loader, a restored checkpoint, or an earlier step that was not watched."""
 

@@ -178,6 +178,9 @@ class Pass(Tagger):
 
     def argument(self, var: Var, value: Any, inf_is_legal: bool) -> Tagged:
         is_source = is_inexact(var.aval) and self.question.births != "cotangent"
+        if is_source and not isinstance(value, jax.Array):
+            with np.errstate(over="ignore"):  # JAX narrows a float64 on its way in
+                value = np.asarray(value, var.aval.dtype)
         if not is_source or (self.eager and kernels.is_finite(value)):
             return Tagged(value)
         tag = tags.of_source(value, self.claim((var,), 1)[0])

@@ -142,3 +142,13 @@ def test_float64():
         step = nanguard.watch(jax.jit(lambda x: (x * x, x.astype(jnp.float32) * 0)))
         step(np.array([1e30]))
         assert failure(step, np.array([1e200])).report.origin.result.dtype == "float64"
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("x", [1e60, np.array([1, 1e60]), np.array([[1, -1e60]], np.complex128)])
+@pytest.mark.parametrize("use", [lambda x: x * 2, lambda x: (x * 0).sum(), lambda x: x])
+def test_a_float64_argument_that_the_cast_makes_inf_is_the_origin(x, use):
+    report = failure(nanguard.watch(jax.jit(use)), x).report
+    assert (report.origin.input, report.cause) == ("x", "bad_input")
+    assert "1e+60" in report.hint
+    assert "allow_inf" not in report.hint
