@@ -73,23 +73,28 @@ def shown(birth: Birth, steps: list[tuple[Op, str]]) -> tuple[TrailStep, ...]:
 def is_only_passed_on(search: Search, birth: Birth) -> bool:
     """Whether the value reaches its target by being copied or chosen, with no arithmetic."""
     chain = _chain(search.program, birth.path, birth, search.targets)
-    return all(var in _copies(op, birth.carriers.keys()) for op, var in chain)
+    return all(var in _copies(op, birth.carriers, birth) for op, var in chain)
 
 
-def _copies(op: Op, sources: Collection[Atom]) -> set[Atom]:
+def _copies(op: Op, sources: Collection[Atom], birth: Birth) -> set[Atom]:
     """The results that can be copies of elements of the sources."""
     held = [atom in sources for atom in op.inputs]
     if not op.programs:
         is_copy = rules.only_moves_data(op) or op.name in (*_CHOOSING, "convert_element_type")
         return set(op.outputs) if is_copy and any(held) else set()
     found: set[Atom] = set()
+    computed: set[Atom] = set()  # by the branch that ran, whatever the others would have done
     for program in [op.body] if isinstance(op, Loop) else op.programs:
         pairs = zip(program.inputs, held[len(held) - len(program.inputs) :], strict=True)
         inside: set[Atom] = {var for var, is_held in pairs if is_held}
         for inner in program.ops:
-            inside |= _copies(inner, inside)
-        found |= {var for var, x in zip(op.outputs, program.outputs, strict=True) if x in inside}
-    return found
+            inside |= _copies(inner, inside, birth)
+        for var, x in zip(op.outputs, program.outputs, strict=True):
+            if x in inside:
+                found.add(var)
+            elif x in birth.carriers:
+                computed.add(var)
+    return found - computed
 
 
 def _chain(
