@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import inspect
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from types import FrameType
 from typing import Any
 
 import jax
@@ -22,13 +25,19 @@ CALLERS: dict[Any, int] = {
     **dict.fromkeys((lax.while_loop, lax.cond, lax.switch), 1),
     lax.fori_loop: 2,
 }
+_COND = lax.cond  # it takes a second function
+_FUNCTION_KEYWORDS = ("f", "fn", "fun", "body_fun", "true_fun", "false_fun", "branches")
 # These return a function.
 TRANSFORMS = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "vmap")
 
 # The options for a function with this name, or None if it is not to be guarded just now.
 OptionsFor = Callable[[str], Options | None]
 
-guards: dict[str, Guard] = {}  # by name: people write `jax.grad(f)(x)` anew in every iteration
+_FUNCTIONS_NAMED = 3
+
+# People write `jax.grad(f)(x)` anew in every iteration. So these go by where it is written, and by
+# the code that it is given: a name would make one of all lambdas.
+guards: dict[Hashable, Guard] = {}
 
 
 def stand_ins(options_for: OptionsFor) -> dict[int, Callable[..., Any]]:
@@ -42,24 +51,33 @@ def _caller(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
     @hides_frames
     @functools.wraps(real)
     def call(*args: Any, **kwargs: Any) -> Any:
-        caller, position = sys._getframe(2).f_code.co_filename, CALLERS[real]
+        frame = sys._getframe(2)
+        caller, position = frame.f_code.co_filename, CALLERS[real]
         in_library = source_lines.is_installed_file(caller)
         # A library's `while_loop` is a solver or a search, which deals with NaN itself.
         is_passed_over = in_library and (
             real.__name__ != "scan" or source_lines.is_jax_file(caller)
         )
-        given = [*args[position : position + 1], *kwargs.values()]
-        # `switch` takes a list of them.
-        firsts = (x[0] if type(x) in (list, tuple) and x else x for x in given)
-        bodies = list(filter(callable, firsts))
+        bodies = _functions_among(args[position : position + 1 + (real is _COND)], kwargs)
         if is_passed_over or not bodies:
             return real(*args, **kwargs)
-        options = options_for(f"{real.__name__}({naming.name_of(bodies[0])})")
-        return _call(
-            real, options and dataclasses.replace(options, in_library=in_library), args, kwargs
-        )
+        names = " or ".join(map(naming.name_of, bodies[:_FUNCTIONS_NAMED]))
+        options = options_for(f"{real.__name__}({names})")
+        options = options and dataclasses.replace(options, in_library=in_library)
+        return _call(real, _key(frame, bodies), options, args, kwargs)
 
     return call
+
+
+def _functions_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    given = [*args, *(x for name, x in kwargs.items() if name in _FUNCTION_KEYWORDS)]
+    lists = (x if type(x) in (list, tuple) else [x] for x in given)  # `switch` takes a list
+    return list(filter(callable, itertools.chain(*lists)))
+
+
+def _key(caller: FrameType, functions: Sequence[Any]) -> Hashable:
+    codes = (getattr(inspect.unwrap(fn), "__code__", None) for fn in functions)
+    return caller.f_code.co_filename, caller.f_lineno, *codes
 
 
 def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
@@ -74,28 +92,31 @@ def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
         if source_lines.is_installed_file(frame.f_code.co_filename):
             return bare
         name = f"{real.__name__}({naming.name_of(args[0] if args else bare)})"
+        key = _key(frame, args[:1] or [bare])
 
         @hides_frames
         @functools.wraps(bare)
         def transformed(*args: Any, **kwargs: Any) -> Any:
-            return _call(bare, options_for(name), args, kwargs)
+            return _call(bare, key, options_for(name), args, kwargs)
 
         return transformed
 
     return transform
 
 
-def _call(fn: Any, options: Options | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(
+    fn: Any, key: Hashable, options: Options | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if options is None:
         return fn(*args, **kwargs)
-    if options.name not in guards:
+    if (key := (options.name, key)) not in guards:
         # Nothing is donated, and nothing here is known to be state that a skip could restore.
         on_error = "raise" if options.restores else options.on_error
         changes: Any = {"keep_inputs": False, "lag": 0, "at": (), "history": 0, "state": None}
         changes |= {"keep_stable": False}
-        guards[options.name] = Guard(fn, dataclasses.replace(options, on_error=on_error, **changes))
-    guard = guards[options.name].for_function(fn)
+        guards[key] = Guard(fn, dataclasses.replace(options, on_error=on_error, **changes))
+    guard = guards[key].for_function(fn)
     try:
         return guard(args, kwargs)
     finally:
-        guards[options.name] = guard.for_function(print)  # any that keeps no arrays alive
+        guards[key] = guard.for_function(print)  # any that keeps no arrays alive

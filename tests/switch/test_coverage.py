@@ -106,6 +106,37 @@ def test_a_transformation_with_no_jit_is_guarded_and_its_calls_are_counted(call,
     assert report.step == len(named(events, "started")) == 1
 
 
+@pytest.mark.parametrize("is_jitted", [True, False])
+def test_an_inf_is_meant_only_if_the_branch_that_ran_passed_it_on(is_jitted):
+    nanguard.enable()
+    wrap = jax.jit if is_jitted else lambda f: f
+    passes = wrap(lambda x: jax.lax.cond(False, lambda x: x * 2, lambda x: x, x))
+    computes = wrap(lambda x: jax.lax.cond(True, lambda x: x * 2, lambda x: x, x))
+    assert passes(jnp.float32(np.inf)) == np.inf
+    assert failure(computes, jnp.float32(np.inf)).report.cause == "bad_input"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda f: jax.lax.cond(False, jnp.negative, f, GOOD),
+        lambda f: jax.lax.switch(1, [jnp.negative, f], GOOD),
+        lambda f: jax.lax.map(f, GOOD),
+        lambda f: jax.vmap(f)(GOOD),
+    ],
+)
+def test_an_inf_that_is_meant_in_one_lambda_is_not_allowed_in_another(call):
+    nanguard.enable()
+    assert (call(lambda x: jnp.full_like(x, -np.inf)) == -np.inf).all()
+    assert failure(call, lambda x: jnp.exp(100 * x)).report.cause == "overflow"
+
+
+def test_a_cond_is_named_after_both_branches():
+    nanguard.enable()
+    report = failure(lambda: jax.lax.cond(False, jnp.negative, logarithm, BAD)).report
+    assert report.function == "cond(negative or logarithm)"
+
+
 def test_an_eager_gradient_is_never_replaced_with_the_weights():
     nanguard.enable(on_error="skip")
     failure(jax.grad(lambda x: jnp.sqrt(x).sum()), BAD)
