@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from nanguard._arrays import naming
+from nanguard._arrays.predicates import is_inexact
 
 Holder = dict | list | collections.deque | types.CellType
 
@@ -64,6 +65,13 @@ def reads_an_iterator(roots: Sequence[object]) -> bool:
     codes = (x.__code__ for x in items if isinstance(x, types.FunctionType))
     has_iterator = any(isinstance(x, Iterator) and not isinstance(x, io.IOBase) for x in items)
     return has_iterator and any("next" in code.co_names for code in codes)
+
+
+def captures_a_ref(fn: object, arguments: Sequence[object]) -> bool:
+    """Whether a float Ref is in its reach, and is not among the arguments' leaves."""
+    given = set(map(id, arguments))
+    refs = (x for x in _reachable([fn, *arguments]) if isinstance(x, jax.Ref))
+    return any(is_inexact(ref) and id(ref) not in given for ref in refs)
 
 
 def store(holder: Holder, key: Any, value: object) -> None:

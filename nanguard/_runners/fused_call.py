@@ -200,7 +200,7 @@ class FusedCall(Call):
         """All the inputs, with what each Ref held in its place."""
         trace, before = self.plan.trace, self.extras.get("refs_before", ())
         if len(before) < len(trace.ref_positions):
-            raise CannotReplay(saved.GONE)
+            raise CannotReplay(saved.OVERWRITTEN)
         contents = dict(zip(trace.ref_positions, before, strict=True))
         return [contents.get(i, x) for i, x in enumerate(leaves + trace.captured_refs)]
 

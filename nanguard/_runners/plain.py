@@ -129,6 +129,13 @@ class PlainRunner:
         """How many times `pmap` gives each scalar; 0 for any other function."""
         return len(outputs[0][1]) if outputs and jits.is_pmapped(self.fn) else 0
 
+    def say_if_refs_are_hidden(self, arguments: Inputs) -> None:
+        with Contained(expected=Exception):  # it looks into objects of any kind
+            if leaks.captures_a_ref(self.fn, naming.flatten(arguments)[0]):
+                message = f"{self.options.name} captures a Ref and is not jitted, so what it "
+                message += "writes there is not checked. Jit it, or pass the Ref as an argument."
+                self.options.emit("nanguard.warning", message, kind="unchecked", leaves=[])
+
     def _say_what_is_hidden(self, outputs: naming.NamedLeaves) -> None:
         hidden = [path for path, leaf in outputs if hides_arrays(leaf)]
         if hidden := [path for path in hidden if not naming.matches(path, self.options.ignore)]:
@@ -254,8 +261,9 @@ class PlainCall(Call):
 
     def _replay(self) -> Replay:
         leaves = self.entry.leaves(self.leaves) if self.entry else self.leaves
-        is_gone = any(type(leaf) is jax.Ref or is_deleted(leaf) for leaf in leaves)
-        if is_gone or (self.lag and self.entry is None):
+        if any(type(leaf) is jax.Ref for leaf in leaves):
+            raise CannotReplay(saved.OVERWRITTEN)
+        if any(map(is_deleted, leaves)) or (self.lag and self.entry is None):
             raise CannotReplay(saved.GONE)
         pairs = zip(self.leaves, leaves, strict=True)
         before = self.tree.unflatten(

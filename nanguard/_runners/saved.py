@@ -12,6 +12,7 @@ from nanguard._compat import jaxprs
 from nanguard._errors import CannotReplay
 
 GONE = "the inputs were donated, and are gone. Pass keep_inputs=True to keep a copy"
+OVERWRITTEN = "what a Ref held before the call is gone. watch(..., keep_inputs=True) keeps a copy"
 
 
 class _Layout(NamedTuple):

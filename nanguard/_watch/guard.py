@@ -15,7 +15,7 @@ import jax
 from nanguard import _frameworks, _settings
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._errors import CannotReplay, NumericalInstabilityException
+from nanguard._errors import CannotReplay, Inputs, NumericalInstabilityException
 from nanguard._failure import Failure
 from nanguard._frameworks import equinox
 from nanguard._inline import pending
@@ -106,7 +106,7 @@ class Guard:
     # Running
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
-        runner = self._runners.get(is_eager) or self._new_runner(is_eager)
+        runner = self._runners.get(is_eager) or self._new_runner(is_eager, (args, kwargs))
         options = self.options
         number = _COUNT if options.step is None else options.ask_step((args, kwargs))
         course, snapshot = self.memory.course_of(threading.current_thread()), None
@@ -127,7 +127,7 @@ class Guard:
 
         return fallback.run((args, kwargs), course.baseline.limits, settle)
 
-    def _new_runner(self, is_eager: bool) -> Runner:
+    def _new_runner(self, is_eager: bool, arguments: Inputs) -> Runner:
         runner: Runner = PlainRunner(self.fn, self.options)
         if not is_eager and (jits.is_jitted(self.fn) or _frameworks.is_wrapper(self.fn)):
             with Contained() as fusion:
@@ -137,6 +137,8 @@ class Guard:
         if isinstance(runner, PlainRunner) and runner.lag < self.options.lag:
             message = f'{self.options.name} waits for each step in spite of lag=, because "skip" '
             self.warn_once("waiting", f"{message}can be decided on the device only inside a jit.")
+        if isinstance(runner, PlainRunner) and not self.calls:
+            runner.say_if_refs_are_hidden(arguments)
         self._runners[is_eager] = runner
         return runner
 

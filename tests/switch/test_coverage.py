@@ -137,6 +137,37 @@ def test_a_cond_is_named_after_both_branches():
     assert report.function == "cond(negative or logarithm)"
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda update: jax.lax.fori_loop(0, 1, lambda *_: update(), None),
+        lambda update: jax.lax.cond(True, update, lambda: None),
+        lambda update: nanguard.watch(update)(),
+    ],
+)
+def test_a_captured_ref_that_cannot_be_checked_is_named_once(call, events):
+    nanguard.enable()
+    ref = jax.new_ref(GOOD)
+
+    def update():
+        ref[...] = jnp.sqrt(ref[...])
+
+    call(update)
+    (warning,) = named(events, "warning")
+    assert (warning["kind"], "captures a Ref" in warning["message"]) == ("unchecked", True)
+
+
+def test_a_ref_that_is_an_operand_is_checked(events):
+    nanguard.enable()
+
+    def update(ref):
+        ref[...] = jnp.log(ref[...])
+
+    report = failure(lambda: jax.lax.cond(True, update, lambda _: None, jax.new_ref(BAD))).report
+    assert "what a Ref held" in report.reason
+    assert not named(events, "warning")
+
+
 def test_an_eager_gradient_is_never_replaced_with_the_weights():
     nanguard.enable(on_error="skip")
     failure(jax.grad(lambda x: jnp.sqrt(x).sum()), BAD)
