@@ -1,14 +1,18 @@
-"""Tracing a plain function may leave tracers in the user's objects. This finds them."""
+"""What a plain function reaches besides its arguments, and the tracers that it leaves there."""
 
 import collections
 import contextlib
 import functools
 import io
+import pickle
+import random
+import threading
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import is_inexact
@@ -65,6 +69,20 @@ def reads_an_iterator(roots: Sequence[object]) -> bool:
     codes = (x.__code__ for x in items if isinstance(x, types.FunctionType))
     has_iterator = any(isinstance(x, Iterator) and not isinstance(x, io.IOBase) for x in items)
     return has_iterator and any("next" in code.co_names for code in codes)
+
+
+def random_states(roots: Sequence[object]) -> bytes:
+    """Of the host's generators that a function can reach. They change if it draws from one."""
+    # With other threads, a loader may be drawing from numpy's own.
+    states: list[object] = [np.random.get_state()] if threading.active_count() == 1 else []
+    for item in _reachable(roots):
+        if isinstance(item, np.random.Generator):
+            states.append(item.bit_generator.state)
+        elif isinstance(item, np.random.RandomState):
+            states.append(item.get_state(legacy=False))
+        elif type(item) is random.Random:
+            states.append(item.getstate())
+    return pickle.dumps(states)
 
 
 def captures_a_ref(fn: object, arguments: Sequence[object]) -> bool:

@@ -305,12 +305,19 @@ def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool 
 
 
 def _traced(fn: Callable[..., Any], arguments: Inputs) -> Trace:
-    if not capture.is_compiled(fn) and leaks.reads_an_iterator([fn, arguments]):
+    roots = [] if capture.is_compiled(fn) else [fn, arguments]
+    if leaks.reads_an_iterator(roots):
         raise CannotReplay(
             "the function reads an iterator, so a replay would see the next item. "
             "Pass the batch as an argument"
         )
+    generators = roots and leaks.random_states(roots)
     trace = capture.capture(fn, arguments)
+    if roots and generators != leaks.random_states(roots):
+        raise CannotReplay(
+            "the function draws random numbers on the host, so a replay would see others. "
+            "Pass them as an argument"
+        )
     trace.compiled |= isinstance(fn, Precompiled)
     if trace.captured_refs:
         raise CannotReplay("the function has changed a Ref that is not one of its arguments")

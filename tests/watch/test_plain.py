@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import random
 import threading
 import warnings
 
@@ -152,6 +153,15 @@ def test_a_step_that_fetches_its_own_batch_is_not_replayed():
     assert_same_bits([step() for _ in range(3)][-1], logarithm(GOOD * 2))
     assert reports[0].origin is None
     assert "iterator" in reports[0].reason
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_step_that_draws_on_the_host_is_not_replayed_with_other_numbers(make):
+    generator = make(0)
+    report = failure(nanguard.watch(lambda x: logarithm(x * generator.random())), BAD).report
+    assert (report.origin, "random numbers" in report.reason) == (None, True)
+    report = failure(nanguard.watch(lambda x: generator and logarithm(x)), BAD).report
+    assert_blames_culprit(report)
 
 
 @pytest.mark.parametrize("fn", [lambda x: Metrics(x + 1), lambda x: (y for y in x)])
