@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
 
+from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs, jits
 from nanguard._program import build, source_lines
 from nanguard._program.interpreter import evaluate
@@ -70,6 +71,17 @@ class Trace:
     def visible(self, outputs: Sequence[Any]) -> list[tuple[str, Any]]:
         """The outputs that the user sees, with their paths."""
         return [(path, x) for path, x in zip(self.output_paths, outputs, strict=True) if path]
+
+    def outputs_unrelated_to(self, paths: Collection[str]) -> frozenset[str]:
+        """The outputs that share no float input with these. None if these have no such input."""
+        program = self.for_replay
+        outputs = dict(self.visible(program.outputs))
+        behind = program.inputs_behind([outputs[path] for path in paths if path in outputs])
+        fed = {var for var in behind if is_inexact(var.aval)}
+        for op in program.ops:
+            if not fed.isdisjoint(op.inputs):
+                fed.update(op.outputs)
+        return frozenset(path for path, atom in outputs.items() if fed and atom not in fed)
 
     def refs(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = [*arguments, *self.captured_refs]

@@ -12,6 +12,7 @@ from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._errors import CannotReplay, Inputs, UsageError, nearest
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
+from nanguard._program.trace import Trace
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
@@ -97,6 +98,9 @@ class Call(abc.ABC):
     @abc.abstractmethod
     def put_back(self, replay: Replay) -> None:
         """Give the user's NNX variables and Refs the contents that they had before the call."""
+
+    def trace(self, recover: Callable[[], Replay]) -> Trace:
+        return recover().trace()
 
     def outputs_again(self, recover: Callable[[], Replay]) -> naming.NamedLeaves:
         """The outputs of a second run, for when the first one's are gone."""

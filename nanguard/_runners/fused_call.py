@@ -17,6 +17,7 @@ from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
 from nanguard._program import probes
+from nanguard._program.trace import Trace
 from nanguard._runners import fusing, saved
 from nanguard._runners.call import Call
 from nanguard._runners.signature import Flat
@@ -123,6 +124,9 @@ class FusedCall(Call):
         refs = [None if self.lag and not of_refs else ref[...] for ref in self._refs()]
         outputs, replaced = enumerate(self.results() + refs), self.plan.held_back or ()
         return self.plan.trace.visible([None if i in replaced else x for i, x in outputs])
+
+    def trace(self, recover: Callable[[], Replay]) -> Trace:
+        return self.plan.trace
 
     def outputs_again(self, recover: Callable[[], Replay]) -> naming.NamedLeaves:
         trace, rerun = self.plan.trace, self._rerun()

@@ -235,14 +235,14 @@ class Guard:
             self._report_health(call)
 
     def _fail(self, call: Call, failure: Failure) -> None:
+        if self.options.stops:
+            for doomed in (call, *self._backlog.get(call.thread, ())):
+                doomed.release_result()
         failure, stable = self.memory.look_back(failure, call)
         if stable is not None and not self._sees_a_frameworks_arguments():
             step, restore = self.options.as_step(stable.number), stable.arguments
             failure = dataclasses.replace(failure, stable=lambda: (step, restore()))
-        if self.options.stops:
-            for doomed in (call, *self._backlog.get(call.thread, ())):
-                doomed.release_result()
-        elif self.options.restores:
+        if self.options.restores:
             with Contained() as restoring:
                 failure = self._restore(call, failure, stable)
             failure = dataclasses.replace(failure, why_not_skipped=restoring.reason)

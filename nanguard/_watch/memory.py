@@ -24,6 +24,7 @@ class Memory:
         self.recorder = history.Recorder(options.history) if options.history else None
         self._courses = weakref.WeakKeyDictionary[threading.Thread, Course]()
         self._latest = Course()  # for a thread that only looks on
+        self._unrelated: dict[tuple[str, ...], frozenset[str]] = {}
 
     def course_of(self, thread: threading.Thread) -> Course:
         if (course := self._courses.get(thread)) is None:
@@ -72,12 +73,24 @@ class Memory:
     def look_back(self, failure: Failure, call: Call | None) -> tuple[Failure, Snapshot | None]:
         """The failure with its past, and a snapshot from before its onset. No `call` if traced."""
         with Contained("could not look back over the run"):
-            leaves = self.recorder.rises()[:1] if self.recorder else []
+            leaves = self.recorder.rises() if self.recorder else []
             view = self.course_of(call.thread).view(self._options.as_step) if call else View([])
-            rises = (view.rises(before_age=call.age) if call else []) + leaves
+            rises = view.rises(before_age=call.age) if call else []
+            if call and (rises or leaves or self._options.on_error == "rollback"):
+                failure = dataclasses.replace(failure, unrelated=self._unrelated_to(failure, call))
+            rises = [x for x in rises if x.path not in failure.unrelated]
+            rises += [x for x in leaves if x.path not in failure.unrelated][:1]
             rise = rises[0] if rises else None
             failure = dataclasses.replace(failure, history=self.history(view), rise=rise)
             if call is not None:
                 onset = min([call.age, *(view.age_at(x.onset) for x in rises)])
                 return failure, self.course_of(call.thread).snapshots.before(onset, call.age)
         return failure, None
+
+    def _unrelated_to(self, failure: Failure, call: Call) -> frozenset[str]:
+        """Worked out once for each fault, since a plain function has to be traced for it."""
+        if (bad := tuple(array.path for array in failure.arrays)) not in self._unrelated:
+            self._unrelated[bad] = frozenset()
+            with Contained():
+                self._unrelated[bad] = call.trace(failure.recover).outputs_unrelated_to(bad)
+        return self._unrelated[bad]

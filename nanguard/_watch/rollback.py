@@ -74,7 +74,8 @@ def _is_sound(
     Then the fault was in this call's batch, and only this call needs to be taken back.
     """
     paths = call.scalars.paths[: call.scalars.watched or None]
-    judged = [i for i, path in enumerate(paths) if path not in pairs and path in then]
+    telling = then.keys() - pairs.keys() - failure.unrelated
+    judged = [i for i, path in enumerate(paths) if path in telling]
     with Contained(expected=Exception):  # the batches may differ in shape
         replay = failure.recover()
         if judged and replay.rerun is not None and replay.inputs_are_exact:

@@ -186,3 +186,29 @@ def test_growth_leads_back_to_where_values_were_first_large(fn, arguments, first
     stage = report.growth[0]
     assert (report.cause, stage.input, stage.primitive, stage.scope) == ("overflow", *first)
     assert said in report.hint
+
+
+def _with_a_logged_schedule(state, x):
+    beta = jnp.minimum(1e-4 * 1.2 ** jnp.maximum(state["count"] - 40, 0), 1.0)
+    total = state["total"] + jnp.exp(x).sum()
+    return {"total": total * 0.5, "count": state["count"] + 1}, {"beta": beta, "loss": total}
+
+
+def _until_an_overflow(step):
+    state = {"total": jnp.full((), 4.0), "count": jnp.zeros((), int)}
+    for number in range(81):
+        state, _ = step(state, jnp.full(4, 99.0 * (number == 80)))
+    return state
+
+
+@pytest.mark.parametrize("history", [0, 100])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
+def test_a_schedule_that_is_only_logged_is_no_divergence(wrap, history):
+    step = nanguard.watch(wrap(_with_a_logged_schedule), history=history)
+    report = failure(_until_an_overflow, step).report
+    assert (report.cause, report.onset) == ("overflow", None)
+
+
+def test_a_schedule_that_is_only_logged_does_not_make_a_rollback_go_further_back():
+    step = nanguard.watch(jax.jit(_with_a_logged_schedule), on_error="rollback")
+    assert _until_an_overflow(step)["count"] == 80
