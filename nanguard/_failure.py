@@ -78,7 +78,7 @@ class Failure:
         bad_inputs: The arguments that were already bad. They help to tell faults apart.
         history: For `Report.history`.
         rise: What ran away first in the calls before this one.
-        unrelated: Results that tell nothing of the fault, such as a schedule that is only logged.
+        schedules: Results whose rise is no sign of a divergence, such as a logged learning rate.
         spike: Set if everything is finite, and a scalar is too high.
         stable: With `keep_stable`, gives a call from before the onset.
         rolled_back_to: The step whose state a rollback has handed back.
@@ -100,7 +100,7 @@ class Failure:
     bad_inputs: tuple[str, ...] = ()
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rise: Rise | None = None
-    unrelated: frozenset[str] = frozenset()
+    schedules: frozenset[str] = frozenset()
     spike: Spike | None = None
     stable: Callable[[], Stable] | None = None
     rolled_back_to: int | None = None

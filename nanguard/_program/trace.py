@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,9 +12,11 @@ from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs, jits
 from nanguard._program import build, source_lines
 from nanguard._program.interpreter import evaluate
-from nanguard._program.ir import Program
+from nanguard._program.ir import Atom, Program
 
 CAPTURED_REF = "<captured Ref>"
+
+_COPYING = ("convert_element_type", "copy", "stop_gradient")
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,6 +66,23 @@ class Trace:
 
         return holds(self.jaxpr, concerns)
 
+    @functools.cached_property
+    def schedules(self) -> frozenset[str]:
+        """The outputs that say nothing of the weights: no float input feeds them, or they are one.
+
+        None if the function has no float inputs, and so keeps its weights elsewhere.
+        """
+        program = self.for_replay
+        copies: set[Atom] = {var for var in program.inputs if is_inexact(var.aval)}
+        computed: set[Atom] = set()
+        for op in program.ops:
+            if op.name in _COPYING and op.inputs[0] in copies:
+                copies.update(op.outputs)
+            elif any(atom in copies or atom in computed for atom in op.inputs):
+                computed.update(op.outputs)
+        outputs = self.visible(program.outputs)
+        return frozenset(path for path, atom in outputs if copies and atom not in computed)
+
     def input_values(self, arguments: Sequence[Any]) -> list[Any]:
         """One for each of `input_paths`: a Ref gives what it holds now."""
         return [x[...] if isinstance(x, jax.Ref) else x for x in (*arguments, *self.captured_refs)]
@@ -71,17 +90,6 @@ class Trace:
     def visible(self, outputs: Sequence[Any]) -> list[tuple[str, Any]]:
         """The outputs that the user sees, with their paths."""
         return [(path, x) for path, x in zip(self.output_paths, outputs, strict=True) if path]
-
-    def outputs_unrelated_to(self, paths: Collection[str]) -> frozenset[str]:
-        """The outputs that share no float input with these. None if these have no such input."""
-        program = self.for_replay
-        outputs = dict(self.visible(program.outputs))
-        behind = program.inputs_behind([outputs[path] for path in paths if path in outputs])
-        fed = {var for var in behind if is_inexact(var.aval)}
-        for op in program.ops:
-            if not fed.isdisjoint(op.inputs):
-                fed.update(op.outputs)
-        return frozenset(path for path, atom in outputs.items() if fed and atom not in fed)
 
     def refs(self, arguments: Sequence[Any]) -> list[Any]:
         inputs = [*arguments, *self.captured_refs]

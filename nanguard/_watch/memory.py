@@ -24,7 +24,7 @@ class Memory:
         self.recorder = history.Recorder(options.history) if options.history else None
         self._courses = weakref.WeakKeyDictionary[threading.Thread, Course]()
         self._latest = Course()  # for a thread that only looks on
-        self._unrelated: dict[tuple[str, ...], frozenset[str]] = {}
+        self._schedules: dict[tuple[str, ...], frozenset[str]] = {}
 
     def course_of(self, thread: threading.Thread) -> Course:
         if (course := self._courses.get(thread)) is None:
@@ -77,9 +77,9 @@ class Memory:
             view = self.course_of(call.thread).view(self._options.as_step) if call else View([])
             rises = view.rises(before_age=call.age) if call else []
             if call and (rises or leaves or self._options.on_error == "rollback"):
-                failure = dataclasses.replace(failure, unrelated=self._unrelated_to(failure, call))
-            rises = [x for x in rises if x.path not in failure.unrelated]
-            rises += [x for x in leaves if x.path not in failure.unrelated][:1]
+                failure = dataclasses.replace(failure, schedules=self._schedules_of(failure, call))
+            rises = [x for x in rises if x.path not in failure.schedules]
+            rises += [x for x in leaves if x.path not in failure.schedules][:1]
             rise = rises[0] if rises else None
             failure = dataclasses.replace(failure, history=self.history(view), rise=rise)
             if call is not None:
@@ -87,10 +87,10 @@ class Memory:
                 return failure, self.course_of(call.thread).snapshots.before(onset, call.age)
         return failure, None
 
-    def _unrelated_to(self, failure: Failure, call: Call) -> frozenset[str]:
-        """Worked out once for each fault, since a plain function has to be traced for it."""
-        if (bad := tuple(array.path for array in failure.arrays)) not in self._unrelated:
-            self._unrelated[bad] = frozenset()
+    def _schedules_of(self, failure: Failure, call: Call) -> frozenset[str]:
+        """Worked out once for these results, since a plain function has to be traced for it."""
+        if (paths := tuple(path for path, _ in call.checked)) not in self._schedules:
+            self._schedules[paths] = frozenset()
             with Contained():
-                self._unrelated[bad] = call.trace(failure.recover).outputs_unrelated_to(bad)
-        return self._unrelated[bad]
+                self._schedules[paths] = call.trace(failure.recover).schedules
+        return self._schedules[paths]

@@ -74,7 +74,7 @@ def _is_sound(
     Then the fault was in this call's batch, and only this call needs to be taken back.
     """
     paths = call.scalars.paths[: call.scalars.watched or None]
-    telling = then.keys() - pairs.keys() - failure.unrelated
+    telling = then.keys() - pairs.keys() - failure.schedules
     judged = [i for i, path in enumerate(paths) if path in telling]
     with Contained(expected=Exception):  # the batches may differ in shape
         replay = failure.recover()

@@ -212,3 +212,27 @@ def test_a_schedule_that_is_only_logged_is_no_divergence(wrap, history):
 def test_a_schedule_that_is_only_logged_does_not_make_a_rollback_go_further_back():
     step = nanguard.watch(jax.jit(_with_a_logged_schedule), on_error="rollback")
     assert _until_an_overflow(step)["count"] == 80
+
+
+def test_a_rate_that_is_passed_in_and_logged_is_no_divergence():
+    step = nanguard.watch(jax.jit(lambda w, x, rate: (w - rate * jnp.exp(x), {"rate": rate})))
+
+    def train(w):
+        for number in range(81):
+            w, _ = step(w, jnp.full(2, 99.0 * (number == 80)), 1e-9 * 1.2**number)
+
+    assert failure(train, jnp.ones(2)).report.cause == "overflow"
+
+
+def test_a_runaway_counts_also_if_it_reaches_the_bad_result_only_through_later_calls():
+    def step(w, average, rate):
+        return w * rate, (average + w) / 2, {"loss": w @ w, "metric": jnp.exp(average)}
+
+    def train(step, w, average):
+        for number in range(400):
+            w, average, _ = step(w, average, 1.1 if number >= 100 else 1.0)
+
+    watched = nanguard.watch(jax.jit(step), keep_stable=True)
+    error = failure(train, watched, jnp.ones(2), jnp.ones(2))
+    assert error.report.cause == "divergence"
+    assert error.stable[0] <= 100
