@@ -49,6 +49,15 @@ def is_discrete(leaf: Any) -> bool:
     return isinstance(leaf, int)
 
 
+def overflows_on_its_way_in(leaf: Any) -> bool:
+    """Whether it is a numpy array with a finite number that JAX's narrower dtype cannot hold."""
+    if not (isinstance(leaf, np.ndarray) and is_inexact(leaf)):
+        return False
+    with np.errstate(over="ignore"):
+        narrow = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False)
+    return narrow is not leaf and bool((np.isinf(narrow) & np.isfinite(leaf)).any())
+
+
 def hides_arrays(leaf: Any) -> bool:
     """Whether it is no pytree to JAX, and yet holds float arrays or will make results later."""
     if inspect.isgenerator(leaf) or inspect.iscoroutine(leaf):

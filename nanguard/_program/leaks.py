@@ -73,8 +73,9 @@ def reads_an_iterator(roots: Sequence[object]) -> bool:
 
 def random_states(roots: Sequence[object]) -> bytes:
     """Of the host's generators that a function can reach. They change if it draws from one."""
-    # With other threads, a loader may be drawing from numpy's own.
-    states: list[object] = [np.random.get_state()] if threading.active_count() == 1 else []
+    # With other threads, a loader may be drawing from the global ones.
+    is_alone = threading.active_count() == 1
+    states: list[object] = [np.random.get_state(), random.getstate()] if is_alone else []
     for item in _reachable(roots):
         if isinstance(item, np.random.Generator):
             states.append(item.bit_generator.state)

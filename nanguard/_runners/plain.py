@@ -19,6 +19,7 @@ from nanguard._arrays.predicates import (
     hides_arrays,
     is_deleted,
     is_on_device,
+    overflows_on_its_way_in,
     read_refs,
 )
 from nanguard._arrays.scalars import Limits, Scalars
@@ -132,7 +133,7 @@ class PlainRunner:
     def say_if_refs_are_hidden(self, arguments: Inputs) -> None:
         with Contained(expected=Exception):  # it looks into objects of any kind
             if leaks.captures_a_ref(self.fn, naming.flatten(arguments)[0]):
-                message = f"{self.options.name} captures a Ref and is not jitted, so what it "
+                message = f"{self.options.name} may capture a Ref and is not jitted, so what it "
                 message += "writes there is not checked. Jit it, or pass the Ref as an argument."
                 self.options.emit("nanguard.warning", message, kind="unchecked", leaves=[])
 
@@ -311,6 +312,12 @@ def _traced(fn: Callable[..., Any], arguments: Inputs) -> Trace:
             "the function reads an iterator, so a replay would see the next item. "
             "Pass the batch as an argument"
         )
+    for path, leaf in capture.traced_inputs(fn, arguments) if roots else ():
+        if overflows_on_its_way_in(leaf):
+            raise CannotReplay(
+                f"{path} holds numbers that are too large for float32. JAX makes Inf of them, but "
+                "numpy does not, and a replay cannot tell which of the two the function uses"
+            )
     generators = roots and leaks.random_states(roots)
     trace = capture.capture(fn, arguments)
     if roots and generators != leaks.random_states(roots):

@@ -154,7 +154,7 @@ def test_a_captured_ref_that_cannot_be_checked_is_named_once(call, events):
 
     call(update)
     (warning,) = named(events, "warning")
-    assert (warning["kind"], "captures a Ref" in warning["message"]) == ("unchecked", True)
+    assert (warning["kind"], "capture a Ref" in warning["message"]) == ("unchecked", True)
 
 
 def test_a_ref_that_is_an_operand_is_checked(events):

@@ -164,6 +164,14 @@ def test_a_step_that_draws_on_the_host_is_not_replayed_with_other_numbers(make):
     assert_blames_culprit(report)
 
 
+def test_a_float64_that_numpy_may_have_scaled_is_not_blamed():
+    step = nanguard.watch(lambda grams: logarithm(jnp.asarray(grams / 2e38) - 6))
+    report = failure(step, np.array([1e39, 2e39])).report
+    assert report.origin is None
+    assert "grams holds numbers that are too large" in report.reason
+    assert_blames_culprit(failure(step, np.array([1e38, 2e38])).report)
+
+
 @pytest.mark.parametrize("fn", [lambda x: Metrics(x + 1), lambda x: (y for y in x)])
 def test_a_result_that_cannot_be_looked_into_is_named_once(fn, events):
     step = nanguard.watch(fn)
