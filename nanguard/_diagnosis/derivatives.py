@@ -32,6 +32,10 @@ def function_of(program: Program, op: Op) -> Op | None:
         return angle  # its rule comes first, and takes a root
     earlier = [x for x in ops[: ops.index(op)] if _is_steep(x) and not x.site.on_cotangents]
     same = [x for x in earlier if x.site.calls == op.site.calls]
+    if not op.backward:  # a `custom_vjp` gives one stack to all that it holds, a whole solver even
+        bodies = (program, *(inner for x in ops for inner in x.programs))
+        beside = next(body.ops for body in bodies if op in body.ops)
+        same = [x for x in same if x in beside]
     same = [x for x in same if x.name != "div"] or same  # `eigh`, for one, first halves a + a.T
     if not same and op.backward:  # a rule that calls `jax.numpy` has frames of its own
         same = [x for x in earlier if x.site.outside_jax == op.site.outside_jax and not x.backward]

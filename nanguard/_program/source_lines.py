@@ -26,10 +26,7 @@ Call = tuple[CodeType, int]  # a function, and the offset of the call that it is
 
 _USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
 _FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
-_JAX_LIBRARY_PARTS = (
-    *(("_src", part) for part in ("numpy", "nn", "scipy", "random", "image")),
-    ("experimental", "ode.py"),
-)
+_JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
 _REMAT_SCOPE = "rematted_computation"
 _RETURNS_A_CALL = re.compile(r"return (?:super\(\))?[\w.]+\(([\w*=, ]*)\)")
 _OPERATORS = vars(operator).keys() - {"__call__"}
@@ -216,5 +213,5 @@ def _recorded_in(folder: str) -> set[str]:
 @functools.cache
 def _is_shown(file: str) -> bool:
     """Keep JAX's functions that users call, and drop the machinery of tracing."""
-    library = tuple(os.path.join(_folder("jax"), *part) for part in _JAX_LIBRARY_PARTS)
+    library = tuple(os.path.join(_folder("jax"), "_src", part) for part in _JAX_LIBRARY_PARTS)
     return _rank(file) != _JAX or file.startswith(library)
