@@ -305,26 +305,32 @@ def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool 
     )
 
 
-def _traced(fn: Callable[..., Any], arguments: Inputs) -> Trace:
-    roots = [] if capture.is_compiled(fn) else [fn, arguments]
+def _capture_plain(fn: Callable[..., Any], arguments: Inputs) -> Trace:
+    """Raises where tracing the function would give another computation than calling it did."""
+    roots = [fn, arguments]
     if leaks.reads_an_iterator(roots):
         raise CannotReplay(
             "the function reads an iterator, so a replay would see the next item. "
             "Pass the batch as an argument"
         )
-    for path, leaf in capture.traced_inputs(fn, arguments) if roots else ():
+    for path, leaf in capture.traced_inputs(fn, arguments):
         if overflows_on_its_way_in(leaf):
             raise CannotReplay(
                 f"{path} holds numbers that are too large for float32. JAX makes Inf of them, but "
                 "numpy does not, and a replay cannot tell which of the two the function uses"
             )
-    generators = roots and leaks.random_states(roots)
+    generators = leaks.random_states(roots)
     trace = capture.capture(fn, arguments)
-    if roots and generators != leaks.random_states(roots):
+    if generators != leaks.random_states(roots):
         raise CannotReplay(
             "the function draws random numbers on the host, so a replay would see others. "
             "Pass them as an argument"
         )
+    return trace
+
+
+def _traced(fn: Callable[..., Any], arguments: Inputs) -> Trace:
+    trace = (capture.capture if capture.is_compiled(fn) else _capture_plain)(fn, arguments)
     trace.compiled |= isinstance(fn, Precompiled)
     if trace.captured_refs:
         raise CannotReplay("the function has changed a Ref that is not one of its arguments")
