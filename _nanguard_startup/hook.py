@@ -47,10 +47,10 @@ class _Finder:
 
 def _start(imported: str) -> None:
     from nanguard import NanguardError
-    from nanguard._tools import switch
+    from nanguard._switch import patching
 
     try:
-        switch.follow_environment()
+        patching.follow_environment()
     except NanguardError as error:
         if imported == "jax":
             raise

@@ -38,10 +38,10 @@ class _Guard:
         source_lines.claim(str(module_path))  # with --pyargs it lies in an installed package
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        from nanguard._tools import switch
+        from nanguard._switch import patching
 
         ran_elsewhere = terminalreporter.config.pluginmanager.has_plugin("dsession")  # xdist's
-        if not ran_elsewhere and (message := switch.what_ran_unguarded()):
+        if not ran_elsewhere and (message := patching.what_ran_unguarded()):
             terminalreporter.section("nanguard")
             terminalreporter.write_line(message)
 

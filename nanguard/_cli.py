@@ -21,7 +21,7 @@ from nanguard._errors import NanguardError, NumericalInstabilityException, Usage
 from nanguard._events import files
 from nanguard._inline.pending import sync
 from nanguard._render import page
-from nanguard._tools import switch
+from nanguard._switch import patching
 from nanguard._tools.bundles import load_bundle
 from nanguard._trouble import brief
 from nanguard._version import __version__
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv[:1] == ["run"] and argv[1:] not in ([], ["-h"], ["--help"]):
             return _run(argv[1:])  # not through argparse: the rest are the program's own options
         arguments = vars(_parser().parse_args(argv))
-        switch.disable()
+        patching.disable()
         return int(arguments.pop("command")(**arguments))
     except NumericalInstabilityException:
         traceback.print_exc()
@@ -84,7 +84,7 @@ def _run(words: list[str]) -> int:
     if not (as_module or os.path.exists(target)):
         raise UsageError(f"There is no script {target}. Give a path, or -m and a module.")
     sys.path[0] = os.getcwd() if as_module else os.path.dirname(os.path.realpath(target))
-    switch.enable()
+    patching.enable()
     if not as_module:
         runpy.run_path(target, run_name="__main__")
     elif _exists(target):

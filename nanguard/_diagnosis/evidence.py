@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import derivatives, origin, steering, trail, wraps
+from nanguard._diagnosis import derivatives, nan_decisions, origin, trail, wraps
 from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
@@ -156,11 +156,11 @@ class Evidence:
             return None
         with Contained():
             chains = [
-                self.chain(i) for i, x in enumerate(self.step.inputs) if steering.is_harmful(x)
+                self.chain(i) for i, x in enumerate(self.step.inputs) if nan_decisions.is_harmful(x)
             ]
-            if bad := steering.nan_behind(self.lineage, chains):
+            if bad := nan_decisions.nan_behind(self.lineage, chains):
                 return self._birth_of(bad)
-            return steering.nan_in_test(self.lineage, chains)
+            return nan_decisions.nan_in_test(self.lineage, chains)
         return None
 
     def _birth_of(self, bad: Element) -> Birth | None:

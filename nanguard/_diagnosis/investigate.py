@@ -12,7 +12,14 @@ from nanguard._arrays.predicates import is_discrete
 from nanguard._arrays.scalars import Spike
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._diagnosis import divergence, exhibits, inner_call, spike_rows, ways_out, what_ifs
+from nanguard._diagnosis import (
+    divergence,
+    exhibits,
+    inner_call,
+    spike_rows,
+    suggested_settings,
+    what_ifs,
+)
 from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Question, Targets
@@ -254,6 +261,6 @@ class _Investigation:
         if any(what_if.finite and what_if.change == what_ifs.IN_FLOAT32 for what_if in self.tried):
             parts.append("Computing this part in float32 avoids it.")
         if self.failure.boundary is None and self.failure.arrays and self.replay:
-            parts += ways_out.offered(finding, self.failure, self.replay, self.options)
+            parts += suggested_settings.offered(finding, self.failure, self.replay, self.options)
         parts.append(None if self.replay is None or self.replay.inputs_are_exact else INEXACT)
         return " ".join(filter(None, parts))

@@ -25,14 +25,15 @@ from nanguard._runners.call import Call, LeafTypes, Runner
 from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.plain import PlainRunner
+from nanguard._runs import rollback
+from nanguard._runs.course import Course
+from nanguard._runs.memory import Memory
+from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
-from nanguard._watch import backlog, guilty_line, interrupts, raised_first, rollback
+from nanguard._watch import backlog, equinox_errors, guilty_line, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
-from nanguard._watch.course import Course
-from nanguard._watch.memory import Memory
+from nanguard._watch.inferred_options import Learner
 from nanguard._watch.policy import Policy
-from nanguard._watch.stable import Snapshot
-from nanguard._watch.unattended import Learner
 from nanguard._watch.waiting import Waiting, advice
 
 _HEALTH_INTERVAL = 10.0  # seconds
@@ -86,7 +87,7 @@ class Guard:
                 raise own from None
             if equinox.is_runtime_error(error):
                 started.add(self.options.name)
-                raised_first.explain(error, self, (args, kwargs))
+                equinox_errors.explain(error, self, (args, kwargs))
             raise
         finally:
             if interrupts.postponed:

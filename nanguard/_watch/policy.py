@@ -16,8 +16,8 @@ from nanguard._failure import Failure
 from nanguard._frameworks import equinox
 from nanguard._options import Options
 from nanguard._render import text
+from nanguard._runs import history
 from nanguard._trouble import Contained
-from nanguard._watch import history
 from nanguard._watch.repeats import Fault, Repeats
 from nanguard.report import Report
 

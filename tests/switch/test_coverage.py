@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import nanguard
-from nanguard._tools import switch
+from nanguard._switch import patching
 from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, logarithm, named, run
 
 LIBRARY = """
@@ -49,7 +49,7 @@ def library(request, tmp_path, monkeypatch):
     (folder := tmp_path / "site-packages").mkdir()
     (folder / "trainer.py").write_text(LIBRARY)
     monkeypatch.syspath_prepend(folder)
-    monkeypatch.setattr(switch, "unguarded", set())
+    monkeypatch.setattr(patching, "unguarded", set())
     monkeypatch.setattr("nanguard._watch.guard.started", set())
     if request.param == "before":
         importlib.import_module("trainer")
@@ -67,7 +67,7 @@ def test_a_librarys_jit_or_scan_is_guarded_if_it_runs_the_users_code_or_trains(l
 def test_a_librarys_own_helper_is_let_be_and_listed_with_a_setting_that_works(library, monkeypatch):
     assert np.isnan(library.helper(BAD)).any()
     assert np.isnan(library.own_loop(BAD)).any()
-    said = switch.what_ran_unguarded()
+    said = patching.what_ran_unguarded()
     assert "gradient: helper." in said
     monkeypatch.setenv("NANGUARD_ONLY", said.partition("NANGUARD_ONLY=")[2].removesuffix("."))
     nanguard.enable()
@@ -201,7 +201,7 @@ def test_a_library_that_pip_put_in_a_folder_of_any_name_is_no_code_of_the_users(
     (info := tmp_path / "elsewhere-1.dist-info").mkdir()
     (info / "RECORD").write_text("elsewhere.py,,\n")
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
-    monkeypatch.setattr(switch, "unguarded", set())
+    monkeypatch.setattr(patching, "unguarded", set())
     nanguard.enable()
     assert np.isnan(importlib.import_module("elsewhere").helper(-1.0))
-    assert switch.unguarded == {"helper"}
+    assert patching.unguarded == {"helper"}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nanguard
-from nanguard._diagnosis import trends
+from nanguard._runs import trends
 from tests.helpers import assert_blames_culprit, assert_same_bits, failure, named
 from tests.watch import runs
 

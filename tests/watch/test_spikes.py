@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nanguard
-from nanguard._watch.spikes import Baseline
+from nanguard._runs.spikes import Baseline
 from tests.helpers import assert_same_bits, failure, mesh, named
 from tests.watch import runs
 

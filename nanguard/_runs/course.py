@@ -8,12 +8,12 @@ import numpy as np
 
 from nanguard._arrays import screening
 from nanguard._arrays.scalars import Scalars
-from nanguard._diagnosis import trends
 from nanguard._failure import Rise
 from nanguard._render import strict_json
 from nanguard._runners.call import Call
-from nanguard._watch.spikes import Baseline
-from nanguard._watch.stable import Snapshot, Snapshots
+from nanguard._runs import trends
+from nanguard._runs.snapshots import Snapshot, Snapshots
+from nanguard._runs.spikes import Baseline
 
 _LENGTH = 1000
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import trends
 from nanguard._events import delivery
 from nanguard._failure import Rise
 from nanguard._options import Options
 from nanguard._render import strict_json
 from nanguard._runners.call import LeafTypes
+from nanguard._runs import trends
 
 _POINTS = 5  # growth is steady if each of the gaps between so many evenly spaced steps shows it
 _LEAST_GROWTH_PER_GAP = math.log(1.25)

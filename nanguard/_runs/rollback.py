@@ -8,9 +8,9 @@ from nanguard._errors import CannotReplay
 from nanguard._failure import Failure
 from nanguard._options import Options
 from nanguard._runners.call import Call
+from nanguard._runs.course import Course
+from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
-from nanguard._watch.course import Course
-from nanguard._watch.stable import Snapshot
 
 _NO_WORSE = 0.25  # as a share
 

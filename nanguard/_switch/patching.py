@@ -20,7 +20,7 @@ from nanguard._options import Options
 from nanguard._program import capture, source_lines
 from nanguard._runners.fusing import OnlyAHelper
 from nanguard._runners.plain import Precompiled
-from nanguard._tools import transforms
+from nanguard._switch import transforms
 from nanguard._trouble import hide_frames
 from nanguard._watch import api, guard
 from nanguard._watch.wrapper import Watched, Wrapper

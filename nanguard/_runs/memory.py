@@ -8,10 +8,10 @@ from typing import Any
 from nanguard._failure import Failure
 from nanguard._options import Options
 from nanguard._runners.call import Call, LeafTypes
+from nanguard._runs import history
+from nanguard._runs.course import Course, View
+from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
-from nanguard._watch import history
-from nanguard._watch.course import Course, View
-from nanguard._watch.stable import Snapshot
 
 _CALLS_OF_A_TRAINING_STEP = 16
 

@@ -9,7 +9,7 @@ from nanguard._arrays import naming
 from nanguard._errors import Inputs
 from nanguard._runners.call import Call
 from nanguard._runners.saved import Saved
-from nanguard._watch.spikes import Baseline
+from nanguard._runs.spikes import Baseline
 
 # By counts and not by the clock, so that a run can be repeated, and its processes agree.
 _NEAR, _FAR = 64, 512

@@ -1,0 +1,1 @@
+"""The global switch, which guards a program that never calls `watch`."""
