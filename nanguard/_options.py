@@ -121,7 +121,7 @@ class Options(Keywords):
         must_match: The options whose globs must each match a leaf. Globs from the environment or
             from `enable` serve many functions, and need not match in each.
         from_switch: Whether the global switch, and no `watch`, guards the function.
-        in_library: Whether a library made it. It is then guarded only if it `is_users_concern`.
+        in_library: Whether a library made it. Then it is guarded if it `runs_user_code_or_grad`.
     """
 
     name: str = ""

@@ -22,7 +22,7 @@ from nanguard._arrays.predicates import in_device_memory, is_deleted, is_inexact
 from nanguard.report import ArraySummary
 
 Screen = jax.Array | np.ndarray  # uint32[2], and then any `scalars`
-Check = Literal["finite", "not NaN", "nothing"]
+Condition = Literal["finite", "not NaN", "nothing"]
 
 TRIPPED = np.array([1 << 31, 0], np.uint32)  # for a failure that is in no result
 SPIKE = 1 << 30
@@ -76,7 +76,7 @@ class Selection:
 
     def screen_in_place(self, leaves: Iterable[tuple[Any, Any]]) -> list[Screen]:
         """Screen concrete leaves, each where it lives. Abstract and deleted ones pass."""
-        by_devices: dict[object, list[tuple[jax.Array, Check]]] = {}
+        by_devices: dict[object, list[tuple[jax.Array, Condition]]] = {}
         screens: list[Screen] = []
         for path, leaf in leaves:
             if (place := place_of(leaf)) is not None:
@@ -89,7 +89,7 @@ class Selection:
         with for_own_program():
             return screens + [_compiled(*zip(*group, strict=True)) for group in by_devices.values()]
 
-    def check_for(self, path: str, leaf: Any) -> Check:
+    def check_for(self, path: str, leaf: Any) -> Condition:
         if not self.checks(path, leaf):
             return "nothing"
         return "not NaN" if self.allows_inf(path) else "finite"
@@ -119,12 +119,12 @@ def _is_unreduced(leaf: Any) -> bool:
     return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))
 
 
-def screen(leaves: Sequence[Any], checks: Sequence[Check], barrier: bool = True) -> jax.Array:
+def screen(leaves: Sequence[Any], checks: Sequence[Condition], barrier: bool = True) -> jax.Array:
     """Without the `barrier`, XLA may compute the leaves again as it screens, and store none."""
     leaves = [lax.stop_gradient(jnp.asarray(raw(leaf))) for leaf in leaves]
     if barrier:  # or XLA may merge the screen's cast with the one that overflowed, and undo both
         leaves = lax.optimization_barrier(leaves)
-    groups: dict[tuple[object, Check], list[jax.Array]] = {}
+    groups: dict[tuple[object, Condition], list[jax.Array]] = {}
     for position, (leaf, check) in enumerate(zip(leaves, checks, strict=True)):
         for part in (leaf.real, leaf.imag) if leaf.dtype.kind == "c" else (leaf,):
             key = jax.typeof(part) if part.size <= _SMALL else position
@@ -156,7 +156,7 @@ def is_tripped(screen: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _reduce(parts: list[jax.Array], check: Check) -> tuple[jax.Array, jax.Array]:
+def _reduce(parts: list[jax.Array], check: Condition) -> tuple[jax.Array, jax.Array]:
     """One reduction of two values. On CPU, XLA would store the operand of each single one."""
     if is_inexact(parts[0]) and parts[0].dtype.itemsize < 4:
         parts = [lax.convert_element_type(part, jnp.float32) for part in parts]
@@ -170,7 +170,7 @@ def _reduce(parts: list[jax.Array], check: Check) -> tuple[jax.Array, jax.Array]
     )
 
 
-_TESTS: dict[Check, Callable[[jax.Array], jax.Array]] = {
+_TESTS: dict[Condition, Callable[[jax.Array], jax.Array]] = {
     "finite": lambda x: ~lax.is_finite(x),
     "not NaN": lambda x: lax.ne(x, x),
     "nothing": lambda x: jnp.zeros_like(x, bool),
@@ -224,7 +224,7 @@ def heads(screens: Iterable[Screen]) -> set[tuple[int, int]]:
     return {(read(screen).item(0), read(screen).item(1)) for screen in screens} - {(0, 0)}
 
 
-class Reader:
+class Poller:
     """Reads one step's screens. It polls while they come quickly, as waking from sleep is slow."""
 
     _patience = _POLL_SECONDS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nanguard._diagnosis.lineage import Element, Lineage, Step
+from nanguard._diagnosis.lineage import Element, ElementOp, Lineage
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import Search
@@ -101,13 +101,13 @@ def _involves(meeting: Birth, birth: Birth) -> bool:
     return is_own or holder is birth.path[0] or not birth.carriers.keys().isdisjoint(holder.inputs)
 
 
-def _picks_a_fill(lineage: Lineage, select: Step) -> bool:
+def _picks_a_fill(lineage: Lineage, select: ElementOp) -> bool:
     """The side of a transposed `where` that was not taken gets a constant 0."""
     chosen = lineage.follow(select.inputs[1 + int(select.inputs[0].value)])
     return chosen.given is not None and set(chosen.names) <= {"broadcast_in_dim", "pvary"}
 
 
-def _zero_factors(lineage: Lineage, product: Step) -> list[Element]:
+def _zero_factors(lineage: Lineage, product: ElementOp) -> list[Element]:
     """A product's operands that are 0 at every bad element. Else a `where` is not the cause."""
     (result,) = product.results
     if product.inputs:

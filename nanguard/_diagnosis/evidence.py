@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._diagnosis import derivatives, nan_decisions, origin, trail, wraps
-from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step
+from nanguard._diagnosis.lineage import Chain, Element, ElementOp, Lineage
 from nanguard._diagnosis.passes import Birth
 from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import Search
@@ -87,7 +87,7 @@ class Evidence:
         return Lineage(self.recall, self.birth)
 
     @functools.cached_property
-    def step(self) -> Step | None:
+    def step(self) -> ElementOp | None:
         with Contained():
             return self.lineage.of_birth()
         return None
@@ -196,7 +196,7 @@ class Evidence:
         return np.asarray(matrix, np.complex128 if np.iscomplexobj(matrix) else np.float64)
 
     @functools.cached_property
-    def condition(self) -> Step | None:
+    def condition(self) -> ElementOp | None:
         """The comparison that picked a constant, through `where` or `cond`."""
         *context, _ = self.birth.path
         with Contained():
@@ -206,7 +206,7 @@ class Evidence:
                 return self._comparison(self.lineage.read(tuple(context[:-2]), branch.inputs[0]))
         return None
 
-    def _comparison(self, decision: Element) -> Step | None:
+    def _comparison(self, decision: Element) -> ElementOp | None:
         step = self.lineage.maker(decision)
         if step is None or step.op.name in _COMPARISONS:
             return step

@@ -23,11 +23,11 @@ from nanguard._program.trace import Trace
 
 # A call that made bad results from finite operands, and which of them; or None for a bad value that
 # came from somewhere else, such as numpy.
-_Source = tuple["_Birth", int] | None
+_Source = tuple["_FailedCall", int] | None
 
 
 @dataclasses.dataclass(eq=False)
-class _Birth:
+class _FailedCall:
     jaxpr: ClosedJaxpr
     operands: Sequence[Any]
 
@@ -45,7 +45,7 @@ def find(replay: Replay, bad_paths: Collection[str], budget: Budget) -> tuple[Re
     raise CannotReplay("in a second run no bad result came from one call alone")
 
 
-def _replay_of(birth: _Birth, fn: Callable[..., Any]) -> Replay:
+def _replay_of(birth: _FailedCall, fn: Callable[..., Any]) -> Replay:
     inputs = [(f"operand[{i}]", x) for i, x in enumerate(birth.operands)]
     results = [f"return[{i}]" for i in range(len(birth.jaxpr.out_avals))]
     trace = Trace(birth.jaxpr, [path for path, _ in inputs], results, compiled=True)
@@ -67,7 +67,7 @@ class _Ancestry:
         if not (bad := {i: x for i, x in enumerate(results) if is_on_device(x) and _is_bad(x)}):
             return
         inherited = set().union(*map(self.of, filter(_is_bad, operands)))
-        birth = _Birth(jaxpr(), operands)
+        birth = _FailedCall(jaxpr(), operands)
         if inherited:  # a result that is bad without the bad operands has a cause of its own too
             mended = [jnp.where(jnp.isfinite(x), x, 1) if _is_bad(x) else x for x in operands]
             again = jaxpr_as_fun(birth.jaxpr)(*mended)

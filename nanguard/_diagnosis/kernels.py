@@ -173,8 +173,9 @@ def _function(op: Op) -> _Function:
 @functools.lru_cache(maxsize=512)
 def _kernels(function: _Function) -> _Kernels:
     op = function.op
-    hasty = function.is_small_on_cpu and op.name not in _SATURATING
+    unoptimised = function.is_small_on_cpu and op.name not in _SATURATING
     jit = functools.partial(
-        jits.plain_jit, compiler_options={"xla_backend_optimization_level": 0} if hasty else None
+        jits.plain_jit,
+        compiler_options={"xla_backend_optimization_level": 0} if unoptimised else None,
     )
     return _Kernels(jit(lambda xs: op.apply(xs)), jit(lambda xs, ys: rules.inherited(op, xs, ys)))

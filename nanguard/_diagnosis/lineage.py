@@ -35,7 +35,7 @@ class Element:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class ElementOp:
     """The operation that made an element, with its arrays on the host."""
 
     element: Element
@@ -82,8 +82,8 @@ class Chain:
         last: The element at which such a chain stopped.
     """
 
-    steps: list[Step]
-    source: Step | None = None
+    steps: list[ElementOp]
+    source: ElementOp | None = None
     given: Element | None = None
     last: Element | None = None
 
@@ -107,14 +107,14 @@ class Lineage:
         assert isinstance(atom, Var)
         self._birth = tuple(context), atom, index, source
 
-    def of_birth(self) -> Step:
+    def of_birth(self) -> ElementOp:
         context, atom, index, op = self._birth
         assert isinstance(op, Op)
         return self._step(Element(context, atom, index, None), op)
 
     def follow(self, element: Element, *, last: bool = False) -> Chain:
         """Among equals, as in a sum of zeros, it takes the first element, or the `last`."""
-        steps: list[Step] = []
+        steps: list[ElementOp] = []
         with Contained():  # what was found so far stands
             while len(steps) < _MOST_STEPS:
                 element, op = self._to_maker(element)
@@ -126,7 +126,7 @@ class Lineage:
                 element = feeder
         return Chain(steps, last=element)
 
-    def maker(self, element: Element) -> Step | None:
+    def maker(self, element: Element) -> ElementOp | None:
         """The nearest step that did more than move or cast the element."""
         with Contained():
             for _ in range(_MOST_STEPS):
@@ -140,7 +140,7 @@ class Lineage:
                 element = feeder
         return None
 
-    def feeder(self, step: Step, kind: str) -> Element | None:
+    def feeder(self, step: ElementOp, kind: str) -> Element | None:
         """The largest element of a `kind` (see `_is_of_kind`) that feeds the step's own."""
         return self._feeder(step, kind, rules.data_positions(step.op), last=False)
 
@@ -167,7 +167,7 @@ class Lineage:
             context, atom, index, origin.element(self._arrays(context, [atom])[0], index)
         )
 
-    def _like_result(self, step: Step, last: bool) -> Element | None:
+    def _like_result(self, step: ElementOp, last: bool) -> Element | None:
         kind, positions = kind_of(step.element.value), rules.data_positions(step.op)
         is_difference = step.op.name == "sub" and not any(map(self._is_constant, step.inputs))
         if step.op.name in _ANSWERS or (kind == "zero" and is_difference):
@@ -183,7 +183,9 @@ class Lineage:
     def _is_constant(self, element: Element) -> bool:
         return _is_constant(self.recall.program(element.context), element.atom)
 
-    def _feeder(self, step: Step, kind: str, positions: list[int], last: bool) -> Element | None:
+    def _feeder(
+        self, step: ElementOp, kind: str, positions: list[int], last: bool
+    ) -> Element | None:
         # On a tie the newest operand wins: a cotangent is newer than a residual.
         program = self.recall.program(step.element.context)
         makers = [program.makers.get(atom) for atom in step.op.inputs]
@@ -201,7 +203,7 @@ class Lineage:
             found = [x for x in found if x.value == step.element.value or np.isnan(x.value)]
         return max(found, key=lambda x: abs(x.value), default=None)
 
-    def _step(self, element: Element, op: Op) -> Step:
+    def _step(self, element: Element, op: Op) -> ElementOp:
         atoms = [*op.inputs, *op.outputs]
         is_large = sum(getattr(atom.aval, "size", 0) for atom in atoms) > _MOST_ELEMENTS
         if is_large or not all(rules.takes_tags(atom.aval) for atom in atoms):
@@ -209,7 +211,7 @@ class Lineage:
         arrays = self._arrays(element.context, atoms)
         operands, results = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
         value = origin.element(results[op.outputs.index(element.atom)], element.index)  # type: ignore[arg-type]
-        return Step(dataclasses.replace(element, value=value), op, operands, results)
+        return ElementOp(dataclasses.replace(element, value=value), op, operands, results)
 
     def _arrays(self, context: Path, atoms: list[Atom]) -> list[np.ndarray]:
         values = self.recall.values(context, atoms)
@@ -277,7 +279,7 @@ def _out_of(context: Path, position: int, index: tuple[int, ...]) -> tuple[Path,
     return context[:-2], op.inputs[op.test_consts + position], index
 
 
-def _by_rule(step: Step, kind: str, positions: list[int], last: bool) -> Element | None:
+def _by_rule(step: ElementOp, kind: str, positions: list[int], last: bool) -> Element | None:
     """Send ranks through the primitive's rule in place of tags, and then the best ones' places."""
     if step.op.is_collective or not rules.has_rule(step.op):
         raise CannotReplay(f"a value cannot be followed back through {step.op.name}")

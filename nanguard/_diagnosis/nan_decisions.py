@@ -11,7 +11,7 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis import rules, tags
-from nanguard._diagnosis.lineage import Chain, Element, Lineage, Step, kind_of
+from nanguard._diagnosis.lineage import Chain, Element, ElementOp, Lineage, kind_of
 from nanguard._diagnosis.passes import Birth, Path
 from nanguard._diagnosis.tagger import Question, Tagger
 from nanguard._program.interpreter import Tagged, evaluate
@@ -104,12 +104,12 @@ def _birth_of_answer(lineage: Lineage, op: Loop, context: Path) -> Birth | None:
     return dataclasses.replace(found, path=(*context, op, 0, *found.path))
 
 
-def _blends(step: Step) -> bool:
+def _blends(step: ElementOp) -> bool:
     """Whether it mixes many elements, of which the one that is followed may be only one."""
     return not (step.inputs or rules.only_moves_data(step.op) or step.op.name == "gather")
 
 
-def _choices(step: Step) -> list[Element]:
+def _choices(step: ElementOp) -> list[Element]:
     if step.op.name == "select_n":
         return step.inputs[:1]
     if step.op.name == "dynamic_slice":

@@ -266,11 +266,11 @@ class Pass(Tagger):
             self.state = min(self.state, self.birth_at_target(var, self.least[var]))
         return Tagged(x.value) if self.least[var][1] == tags.CLEAN else x
 
-    def barren(self) -> Tagger:
+    def without_births(self) -> Tagger:
         return (kernels.OpByOp if self.eager else Tagger)({}, self.question, label=tags.CLEAN)
 
     def unobserved(self) -> Interpreter:
-        return self.barren() if self.eager else super().unobserved()
+        return self.without_births() if self.eager else super().unobserved()
 
     def branch(self, op: Branch, inputs: list[Tagged]) -> list[Tagged]:
         arm = self.opened(op)

@@ -124,9 +124,9 @@ class Tagger(Interpreter):
     def inherited_test(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Tagged:
         """A `while`'s test, run so that nothing is born in it."""
         assert op.test is not None
-        return self.barren().run(op.test, inputs[: op.test_consts] + progress.carry)[0]
+        return self.without_births().run(op.test, inputs[: op.test_consts] + progress.carry)[0]
 
-    def barren(self) -> "Tagger":
+    def without_births(self) -> "Tagger":
         return Tagger({}, self.question, label=tags.CLEAN)
 
 

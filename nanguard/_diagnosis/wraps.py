@@ -8,7 +8,7 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_discrete
 from nanguard._compat import jaxprs
-from nanguard._diagnosis.lineage import Element, Lineage, Step, kind_of
+from nanguard._diagnosis.lineage import Element, ElementOp, Lineage, kind_of
 from nanguard._program.ir import Const, Op, Program
 
 _ARITHMETIC = """
@@ -22,7 +22,7 @@ _HASHING = ("and", "or", "xor", "rem", "shift_left", "shift_right_logical")  # w
 class Wrap:
     """`true` is the result that the step's operands have in wider arithmetic."""
 
-    step: Step
+    step: ElementOp
     true: float
 
 
@@ -47,7 +47,7 @@ def _can_wrap(op: Op) -> bool:
     return op.name in _ARITHMETIC and is_integer
 
 
-def _unwrapped(step: Step) -> float | None:
+def _unwrapped(step: ElementOp) -> float | None:
     index, value = step.element.index, step.element.value
     wide: list[Any] = [x.astype(np.float32) for x in step.operands]
     if step.inputs:

@@ -8,7 +8,7 @@ import numpy as np
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis import captured, origin
 from nanguard._diagnosis.evidence import Evidence
-from nanguard._diagnosis.lineage import Chain, Element, Step
+from nanguard._diagnosis.lineage import Chain, Element, ElementOp
 from nanguard._program.ir import Const, Var
 from nanguard._render import text
 
@@ -86,7 +86,7 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
     return Story("", f"{subject} arises {found}")
 
 
-def _is_in_cdf(step: Step) -> bool:
+def _is_in_cdf(step: ElementOp) -> bool:
     names = {code.co_name for code, _ in step.op.site.library_calls}
     return not names.isdisjoint(("cdf", "ndtr"))
 
@@ -98,7 +98,7 @@ def _is_scalar_constant(chain: Chain) -> bool:
     return is_cast and isinstance(first, Const) and not first.aval.shape
 
 
-def _rounded_off(evidence: Evidence, difference: Step) -> tuple[Step, str] | None:
+def _rounded_off(evidence: Evidence, difference: ElementOp) -> tuple[ElementOp, str] | None:
     """Where an operand of a subtraction lost what set it apart, and the function that it lost."""
     for operand in difference.inputs:
         for step in evidence.lineage.follow(operand).steps[:_NEAR]:
@@ -143,7 +143,7 @@ def _argument(evidence: Evidence, element: Element) -> str:
     return f"the argument {evidence.path_of(element.atom)}{index}"
 
 
-def equation(step: Step) -> str:
+def equation(step: ElementOp) -> str:
     values = [x.value for x in step.inputs]
     shown = list(map(text.number, values))
     if len(set(shown)) < len(set(values)):  # they differ in a digit that would not be shown

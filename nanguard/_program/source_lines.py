@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn
 from nanguard._compat import jaxprs
 from nanguard.report import Frame, LibraryFrame
 
-Call = tuple[CodeType, int]  # a function, and the offset of the call that it is making
+CallSite = tuple[CodeType, int]  # a function, and the offset of the call that it is making
 
 _USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
 _FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
@@ -38,7 +38,7 @@ _claimed: set[str] = set()
 class Site:
     """An operation's place in the source, through every call that encloses it."""
 
-    calls: tuple[Call, ...] = ()  # innermost first
+    calls: tuple[CallSite, ...] = ()  # innermost first
     scopes: tuple[str, ...] = ()
     transposed: bool = False
     recomputed: bool = False
@@ -67,7 +67,7 @@ class Site:
         )
 
     @functools.cached_property
-    def user_calls(self) -> tuple[Call, ...]:
+    def user_calls(self) -> tuple[CallSite, ...]:
         """The stack from the user's innermost line outwards. It identifies one call of theirs.
 
         If their code is itself an installed package, it is the frame least like a framework,
@@ -79,17 +79,17 @@ class Site:
         return self.calls[ranks.index(min(ranks)) :] if ranks else ()
 
     @property
-    def own_calls(self) -> tuple[Call, ...]:
+    def own_calls(self) -> tuple[CallSite, ...]:
         """As `user_calls`, but empty if the trace began inside a library."""
         return tuple(call for call in self.calls if _rank(call[0].co_filename) == _USER)
 
     @property
-    def library_calls(self) -> tuple[Call, ...]:
+    def library_calls(self) -> tuple[CallSite, ...]:
         """The stack inside the call on the user's line."""
         return self.calls[: len(self.calls) - len(self.user_calls)]
 
     @functools.cached_property
-    def outside_jax(self) -> tuple[Call, ...]:
+    def outside_jax(self) -> tuple[CallSite, ...]:
         """The stack from the innermost call into JAX outwards. It identifies that call."""
         return tuple(itertools.dropwhile(lambda call: is_jax_file(call[0].co_filename), self.calls))
 
@@ -153,13 +153,13 @@ def claim(file: str) -> None:
     _rank.cache_clear()
 
 
-def _frame(call: Call) -> Frame:
+def _frame(call: CallSite) -> Frame:
     code, offset = call
     line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
     return Frame(file=code.co_filename, line=line or code.co_firstlineno, function=code.co_qualname)
 
 
-def _only_forwards(call: Call) -> bool:
+def _only_forwards(call: CallSite) -> bool:
     """Whether the frame is `jax.numpy`'s, or a library's wrapper of an operator or a function."""
     code, name = call[0], call[0].co_name
     if is_jax_file(code.co_filename):

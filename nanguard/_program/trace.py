@@ -56,7 +56,7 @@ class Trace:
         return [*self.result_paths, *(self.input_paths[i] for i in self.ref_positions)]
 
     @functools.cached_property
-    def is_users_concern(self) -> bool:
+    def runs_user_code_or_grad(self) -> bool:
         """Whether the program runs the user's own code, or takes a gradient as training does."""
 
         def concerns(eqn: JaxprEqn) -> bool:

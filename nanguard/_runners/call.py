@@ -33,7 +33,7 @@ class Call(abc.ABC):
         scalars: The scalars that the first one carries, and their `limits`.
         sizes: With `history=`, the `sizes.measure` of those leaves.
         number: The step, or a scalar that holds it. The guard sets it, and `thread`.
-        age: How many updates its state had been through.
+        update_count: How many updates its state had been through.
         order: If it is read late, its place among the late calls of all functions.
     """
 
@@ -47,7 +47,7 @@ class Call(abc.ABC):
     checked: LeafTypes
     scalars: Scalars
     limits: Limits
-    age: int
+    update_count: int
     sizes: Any
     number: Any
 

@@ -63,7 +63,7 @@ class FusedRunner:
         self.keeps = loses_inputs and options.keep_inputs is not False and not hands_back
         self.tape = Tape(lag=self.lag, rewinds=True, on_device=options.keep_inputs is True)
         self.reruns: dict[fusing.Plan, Callable[..., Any] | None] = {}
-        self.reader = screening.Reader()
+        self.poller = screening.Poller()
         self._dumps = dump.is_wanted(options)
 
     def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:

@@ -93,7 +93,7 @@ class FusedCall(Call):
             self._flat = self.flat()._replace(leaves=leaves)
 
     def passes_screen(self) -> bool:
-        return self.runner.reader.passes(self.screen)
+        return self.runner.poller.passes(self.screen)
 
     def has_donated(self) -> bool:
         return any(self.flat().donated)

@@ -17,8 +17,8 @@ from nanguard._options import Options
 from nanguard._program import build
 from nanguard._program.trace import Trace, holds
 from nanguard._runners.call import LeafTypes, refuse_misfits
+from nanguard._runners.guarded_program import GuardedProgram
 from nanguard._runners.signature import Signature
-from nanguard._runners.step import Step
 from nanguard._trouble import was_raised_here
 
 
@@ -82,10 +82,10 @@ class Fusion:
         except Exception as error:
             self.may_be_at_fault = was_raised_here(error)
             raise
-        if options.in_library and not trace.is_users_concern:
+        if options.in_library and not trace.runs_user_code_or_grad:
             raise OnlyAHelper
         self.may_be_at_fault = True
-        step = Step(trace, self._signature.flatten(args, kwargs), options)
+        step = GuardedProgram(trace, self._signature.flatten(args, kwargs), options)
         step.run(functools.partial(run, *args, **kwargs), result_tree)
         # A later signature may lack a leaf that a glob names.
         lenient = dataclasses.replace(options, must_match=())

@@ -76,9 +76,8 @@ def _candidates(program: Program) -> tuple[dict[Atom, frozenset[Atom]], set[Atom
     arguments = set(program.inputs)
     read_elsewhere = {x for op in program.ops if not _is_elementwise(op) for x in op.inputs}
     roots: dict[Atom, frozenset[Atom]] = {}
-    delicate: set[Atom] = (
-        set()
-    )  # run twice, XLA might pair other products and sums, and round apart
+    # Run twice, XLA might pair other products and sums in these.
+    rounds_differently: set[Atom] = set()
     for op in filter(_is_elementwise, program.ops):
         variables, (result,) = [x for x in op.inputs if isinstance(x, Var)], op.outputs
         if not result.aval.shape and any(x not in roots for x in variables):
@@ -87,14 +86,18 @@ def _candidates(program: Program) -> tuple[dict[Atom, frozenset[Atom]], set[Atom
         is_of_state = not arguments.isdisjoint(found)
         if is_of_state or len(found) <= 1:
             roots[result] = found
-            if (is_of_state and result in read_elsewhere) or not delicate.isdisjoint(variables):
-                delicate.add(result)
+            if (is_of_state and result in read_elsewhere) or not rounds_differently.isdisjoint(
+                variables
+            ):
+                rounds_differently.add(result)
         elif op.name in ("mul", "div"):
-            delicate.add(result)
+            rounds_differently.add(result)
     for op in reversed(program.ops):
-        if op.outputs and op.outputs[0] in delicate:
-            delicate.update(x for x in op.inputs if not arguments.isdisjoint(roots.get(x, ())))
-    return roots, {x for x in roots if x.aval.shape} - delicate
+        if op.outputs and op.outputs[0] in rounds_differently:
+            rounds_differently.update(
+                x for x in op.inputs if not arguments.isdisjoint(roots.get(x, ()))
+            )
+    return roots, {x for x in roots if x.aval.shape} - rounds_differently
 
 
 def _is_elementwise(op: Op) -> bool:

@@ -30,7 +30,7 @@ from nanguard._runners import plain, staged
 from nanguard._runners.call import LeafTypes, refuse_misfits
 
 
-class Host(Protocol):
+class Listener(Protocol):
     """The guard, as the callbacks of a program see it."""
 
     def start(self, checked: LeafTypes) -> None: ...
@@ -40,7 +40,7 @@ class Host(Protocol):
     def warn_once(self, kind: str, message: str) -> None: ...
 
 
-def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs) -> Any:
+def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments: Inputs) -> Any:
     leaves, tree = naming.flatten(arguments)
     inputs = read_refs(naming.argument_leaves(fn, *arguments))
     before = [leaf for _, leaf in read_refs(enumerate(leaves))]
@@ -50,7 +50,7 @@ def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs
             probed = staged.run(fn, arguments, options, _holds_checks(fn, arguments))
         outputs = capture.outputs_of(fn, probed.result, leaves, arguments)
         refuse_misfits(options, inputs, outputs)
-        _say_what_differs(options, host, inside, is_lifted=bool(probed.boundaries))
+        _say_what_differs(options, listener, inside, is_lifted=bool(probed.boundaries))
         checked = dict(options.selection.select(outputs))
         flags = [probed.first != probes.NONE_FAILED, *(x.operands[0].any() for x in inside.staged)]
         flags.append(screening.is_tripped(options.selection.screen(checked.items())))
@@ -66,7 +66,7 @@ def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs
         sender = _Sender(
             fn=fn,
             options=options,
-            host=host,
+            listener=listener,
             arguments=tree,
             leaves=[_Sent(jax.typeof(x)) if isinstance(x, jax.Array) else x for x in before],
             extras=jax.tree.structure(extras),
@@ -76,7 +76,7 @@ def call(fn: Callable[..., Any], options: Options, host: Host, arguments: Inputs
             inner=[inner._replace(operands=()) for inner in inside.staged],
             held_back=state.held_back(pairs, dict(outputs)),
         )
-        host.start(sender.checked)
+        listener.start(sender.checked)
         if options.history:
             recording = Check("history", (), sender.on_healthy, options.selection, fatal=False)
             primitive.emit(
@@ -101,23 +101,25 @@ def _holds_checks(fn: Any, arguments: Inputs) -> bool:
     return bool(jaxpr.effects) and holds(jaxpr, ir.is_fatal_check)
 
 
-def _say_what_differs(options: Options, host: Host, inside: Enclosure, *, is_lifted: bool) -> None:
+def _say_what_differs(
+    options: Options, listener: Listener, inside: Enclosure, *, is_lifted: bool
+) -> None:
     escaped = set(inside.emitted) - {inner.check for inner in inside.staged}
     if escaped and not (is_lifted or options.stops):
-        host.warn_once(
+        listener.warn_once(
             "check_raises",
             f"{options.name} runs inside another trace, and has a check in a jit or loop of its "
             f"own. That check raises, whatever on_error says. {plain.WATCH_OUTSIDE}.",
         )
     if options.spikes or options.keeps_stable:
-        host.warn_once(
+        listener.warn_once(
             "no_history",
             f"{options.name} runs inside another trace, so it has no earlier steps to go by. It "
             "sees no spike, keeps no stable state, and skips in place of a rollback. "
             f"{plain.WATCH_OUTSIDE}.",
         )
     if options.via == "checkify" and (options.history or not options.stops):
-        host.warn_once(
+        listener.warn_once(
             "needs_callback",
             f'{options.name} uses a callback in spite of via="checkify", which can carry neither '
             "history= nor a failure that the run survives.",
@@ -150,7 +152,7 @@ class _Sender:
 
     fn: Callable[..., Any]
     options: Options
-    host: Host
+    listener: Listener
     arguments: PyTreeDef
     leaves: list[Any]
     extras: PyTreeDef
@@ -183,7 +185,7 @@ class _Sender:
             lane=received.lane,
             bad_inputs=tuple(array.path for array in self.options.selection.confirm(inputs)),
         )
-        self.host.respond(dataclasses.replace(failure, **self._inner_failure(extras)))
+        self.listener.respond(dataclasses.replace(failure, **self._inner_failure(extras)))
 
     def _inner_failure(self, extras: dict[str, Any]) -> dict[str, Any]:
         if (position := int(np.min(extras["boundary"]))) != probes.NONE_FAILED:
@@ -211,9 +213,9 @@ class _Sender:
 
     def _record(self, received: Received, sizes: jax.Array, step: jax.Array | None = None) -> None:
         if received.is_whole and not received.lane:
-            self.host.record(self.options.as_step(step), self.checked, sizes)
+            self.listener.record(self.options.as_step(step), self.checked, sizes)
         else:
-            self.host.warn_once(
+            self.listener.warn_once(
                 "no_history",
                 f"history= is not kept for {self.options.name} under vmap, or inside a program on "
                 f"several devices. {plain.WATCH_OUTSIDE}.",
@@ -224,5 +226,5 @@ class _Sender:
         held = (np.asarray(leaf).tobytes() for path, leaf in inputs if path in self.held_back)
         checksum = functools.reduce(lambda crc, data: zlib.crc32(data, crc), held, 0)
         if checksum != self.last_state:
-            self.host.note_healthy()
+            self.listener.note_healthy()
         self.last_state = checksum

@@ -23,23 +23,23 @@ AsStep = Callable[[Any], int | None]
 class _Point(NamedTuple):
     """`counts` is False if the call's update was skipped, or taken back later."""
 
-    age: int
+    update_count: int
     step: int
     values: Mapping[str, float]
     counts: bool
 
 
-class Course:
+class ScalarHistory:
     """What one thread's calls of a function have shown.
 
     Attributes:
-        age: How many updates the state has been through. A rollback turns it back.
+        update_count: How many updates the state has been through. A rollback turns it back.
         newest: The call that is being handed back, while it is.
         stalls: How many rollbacks in a row have gone back to `stalled_at` or earlier.
     """
 
     def __init__(self) -> None:
-        self.age = self.stalls = 0
+        self.update_count = self.stalls = 0
         self.stalled_at = -1
         self.baseline, self.snapshots = Baseline(), Snapshots()
         self.newest: Call | None = None
@@ -51,7 +51,7 @@ class Course:
     def add(self, call: Call, *, counts: bool) -> None:
         screen = screening.read(call.screens[0]).tobytes() if call.scalars.paths else b""
         number = None if isinstance(call.number, Exception) else call.number
-        self._rows.append((call.age, number, call.scalars, screen, counts))
+        self._rows.append((call.update_count, number, call.scalars, screen, counts))
 
     def note_stop(self, stable: Snapshot | None) -> None:
         """An exception has left. Nobody knows which state the caller will go on from."""
@@ -59,19 +59,23 @@ class Course:
         if stable is not None:
             self.baseline.go_back_to(stable.baseline)
 
-    def view(self, as_step: AsStep) -> "View":
+    def view(self, as_step: AsStep) -> "DecodedHistory":
         points, step = list[_Point](), -1
-        for age, number, scalars, screen, counts in list(self._rows):
+        for update_count, number, scalars, screen, counts in list(self._rows):
             step = known if (known := as_step(number)) is not None else step + 1
             values = scalars.values(screen).tolist() if screen else ()
-            points.append(_Point(age, step, dict(zip(scalars.paths, values, strict=True)), counts))
+            points.append(
+                _Point(update_count, step, dict(zip(scalars.paths, values, strict=True)), counts)
+            )
         for i in reversed(range(len(points) - 1)):
-            if points[i].age >= points[i + 1].age:
-                points[i] = points[i]._replace(age=points[i + 1].age, counts=False)
-        return View(points)
+            if points[i].update_count >= points[i + 1].update_count:
+                points[i] = points[i]._replace(
+                    update_count=points[i + 1].update_count, counts=False
+                )
+        return DecodedHistory(points)
 
 
-class View:
+class DecodedHistory:
     """The course so far, decoded."""
 
     def __init__(self, points: list[_Point]) -> None:
@@ -83,7 +87,7 @@ class View:
         """The scalars that ran away, the one that is most like a loss first."""
         found = []
         for path in self._paths:
-            points = [x for x in self._counted if path in x.values and x.age < before_age]
+            points = [x for x in self._counted if path in x.values and x.update_count < before_age]
             points = [x for x in points if np.isfinite(x.values[path])]
             if (i := trends.onset(np.array([x.values[path] for x in points]))) is not None:
                 before, after = points[i - 1].values[path], points[-1].values[path]
@@ -91,10 +95,10 @@ class View:
         return found
 
     def age_at(self, step: int) -> int:
-        return next((x.age for x in reversed(self._counted) if x.step == step), 0)
+        return next((x.update_count for x in reversed(self._counted) if x.step == step), 0)
 
-    def values_at(self, age: int) -> Mapping[str, float]:
-        return next((x.values for x in self._counted if x.age == age), {})
+    def values_at(self, update_count: int) -> Mapping[str, float]:
+        return next((x.values for x in self._counted if x.update_count == update_count), {})
 
     def series(self, window: int) -> dict[str, Any]:
         """For `Report.history`. With a `window`, the steps are those of the other leaves."""

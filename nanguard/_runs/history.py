@@ -27,7 +27,7 @@ _VALUES_LOGGED = 100
 _SECONDS_PER_LEAF, _BURST = 5e-3, 30.0  # sinks get 200 leaves a second, after the first 6,000
 
 
-class Growth(NamedTuple):
+class OverflowForecast(NamedTuple):
     """A leaf that is on its way to an overflow."""
 
     leaf: str
@@ -56,7 +56,7 @@ class Recorder:
         self._warned = False
         self._busy_until = -math.inf
 
-    def add(self, step: int | None, leaves: LeafTypes, sizes: Any) -> Growth | None:
+    def add(self, step: int | None, leaves: LeafTypes, sizes: Any) -> OverflowForecast | None:
         """Give the first sign of an overflow ahead. A row with no step follows the one before."""
         if leaves is not self._leaves and leaves != self._leaves:
             self._start(leaves)
@@ -114,13 +114,15 @@ class Recorder:
         self._limits = np.array([float(jnp.finfo(dtype).max) for _, dtype in leaves])
         self._records = self._limits**_NOTABLE  # only a new record above this is looked at
 
-    def _forecast(self, candidates: np.ndarray) -> Growth | None:
+    def _forecast(self, candidates: np.ndarray) -> OverflowForecast | None:
         left, i = min((self._steps_left(i), i) for i in candidates)
         if left == math.inf:
             return None
         self._warned = True
         path, dtype = self._leaves[i]
-        return Growth(path, self._rows[-1][1][i, 0], self._limits.item(i), math.ceil(left), dtype)
+        return OverflowForecast(
+            path, self._rows[-1][1][i, 0], self._limits.item(i), math.ceil(left), dtype
+        )
 
     def _steps_left(self, leaf: int) -> float:
         """Infinite unless the leaf is near its limit, or grows steadily."""

@@ -9,26 +9,26 @@ from nanguard._failure import Failure
 from nanguard._options import Options
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._runs import history
-from nanguard._runs.course import Course, View
+from nanguard._runs.course import DecodedHistory, ScalarHistory
 from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
 
 _CALLS_OF_A_TRAINING_STEP = 16
 
 
-class Memory:
-    """A `Course` for each thread, and with `history=` one `Recorder` for them all."""
+class RunHistory:
+    """A `ScalarHistory` for each thread, and with `history=` one `Recorder` for them all."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self.recorder = history.Recorder(options.history) if options.history else None
-        self._courses = weakref.WeakKeyDictionary[threading.Thread, Course]()
-        self._latest = Course()  # for a thread that only looks on
+        self._courses = weakref.WeakKeyDictionary[threading.Thread, ScalarHistory]()
+        self._latest = ScalarHistory()  # for a thread that only looks on
         self._schedules: dict[tuple[str, ...], frozenset[str]] = {}
 
-    def course_of(self, thread: threading.Thread) -> Course:
+    def course_of(self, thread: threading.Thread) -> ScalarHistory:
         if (course := self._courses.get(thread)) is None:
-            course = self._latest = self._courses[thread] = Course()
+            course = self._latest = self._courses[thread] = ScalarHistory()
         return course
 
     def note(self, call: Call, *, passes: bool) -> None:
@@ -38,7 +38,7 @@ class Memory:
             self.note_sizes(options.as_step(call.number), call.checked, call.sizes)
         if call.scalars.watched and passes:
             course.baseline.add(call.watched_values())
-        elif options.spikes and passes and call.age == _CALLS_OF_A_TRAINING_STEP:
+        elif options.spikes and passes and call.update_count == _CALLS_OF_A_TRAINING_STEP:
             # Globs from the environment need not match in every function.
             message = f"spikes= matches no scalar result of {options.name}. It has: "
             message += ", ".join(call.scalars.paths) or "none"
@@ -63,7 +63,7 @@ class Memory:
         options.emit("nanguard.warning", message, step=failure.step, kind="new_level", leaf=path)
         return True
 
-    def history(self, view: View | None = None) -> dict[str, Any]:
+    def history(self, view: DecodedHistory | None = None) -> dict[str, Any]:
         if view is None:
             course = self._courses.get(threading.current_thread(), self._latest)
             view = course.view(self._options.as_step)
@@ -74,8 +74,12 @@ class Memory:
         """The failure with its past, and a snapshot from before its onset. No `call` if traced."""
         with Contained("could not look back over the run"):
             leaves = self.recorder.rises() if self.recorder else []
-            view = self.course_of(call.thread).view(self._options.as_step) if call else View([])
-            rises = view.rises(before_age=call.age) if call else []
+            view = (
+                self.course_of(call.thread).view(self._options.as_step)
+                if call
+                else DecodedHistory([])
+            )
+            rises = view.rises(before_age=call.update_count) if call else []
             if call and (rises or leaves or self._options.on_error == "rollback"):
                 failure = dataclasses.replace(failure, schedules=self._schedules_of(failure, call))
             rises = [x for x in rises if x.path not in failure.schedules]
@@ -83,8 +87,10 @@ class Memory:
             rise = rises[0] if rises else None
             failure = dataclasses.replace(failure, history=self.history(view), rise=rise)
             if call is not None:
-                onset = min([call.age, *(view.age_at(x.onset) for x in rises)])
-                return failure, self.course_of(call.thread).snapshots.before(onset, call.age)
+                onset = min([call.update_count, *(view.age_at(x.onset) for x in rises)])
+                return failure, self.course_of(call.thread).snapshots.before(
+                    onset, call.update_count
+                )
         return failure, None
 
     def _schedules_of(self, failure: Failure, call: Call) -> frozenset[str]:

@@ -8,7 +8,7 @@ from nanguard._errors import CannotReplay
 from nanguard._failure import Failure
 from nanguard._options import Options
 from nanguard._runners.call import Call
-from nanguard._runs.course import Course
+from nanguard._runs.course import ScalarHistory
 from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
 
@@ -19,7 +19,7 @@ def roll_back(
     fn: Callable[..., Any],
     failed: Call,
     failure: Failure,
-    course: Course,
+    course: ScalarHistory,
     stable: Snapshot | None,
 ) -> Any:
     """Change the newest call's result. Gives the step whose state that is, or raises."""
@@ -32,16 +32,16 @@ def roll_back(
     pairs = state.match(list((refs | inputs).items()), list(outputs.items()), options.state)
     held = set(pairs.values())
     if stable is None and failure.rise is None:  # the first call of all has failed
-        stable = course.snapshots.at(failed.age)
+        stable = course.snapshots.at(failed.update_count)
     if stable is None:
         raise CannotReplay("no snapshot is from before the onset")
     data = stable.leaves(fn, lambda path: path not in held)
-    then = course.view(options.as_step).values_at(stable.age)
+    then = course.view(options.as_step).values_at(stable.update_count)
     if failure.rise is None and _is_sound(failed, failure, data, then, pairs):
-        _count(course, failed.age, options)
+        _count(course, failed.update_count, options)
         old, number = dict(failure.recover().inputs), failed.number
     else:
-        _count(course, stable.age, options)
+        _count(course, stable.update_count, options)
         old, number = stable.leaves(fn, held.__contains__), stable.number
         stable.was_resumed = True
         course.baseline.go_back_to(stable.baseline)
@@ -54,12 +54,16 @@ def roll_back(
     return number
 
 
-def _count(course: Course, age: int, options: Options) -> None:
-    stalls = 0 if age > course.stalled_at else course.stalls
+def _count(course: ScalarHistory, update_count: int, options: Options) -> None:
+    stalls = 0 if update_count > course.stalled_at else course.stalls
     if stalls >= options.max_skips:
         raise CannotReplay(f"max_skips={options.max_skips} rollbacks have brought no progress")
-    course.stalls, course.stalled_at, course.age = stalls + 1, max(age, course.stalled_at), age
-    course.snapshots.forget_after(age)
+    course.stalls, course.stalled_at, course.update_count = (
+        stalls + 1,
+        max(update_count, course.stalled_at),
+        update_count,
+    )
+    course.snapshots.forget_after(update_count)
 
 
 def _is_sound(

@@ -21,7 +21,7 @@ class Snapshot:
     """One call's arguments.
 
     Attributes:
-        age: How many updates the state had been through.
+        update_count: How many updates the state had been through.
         number: The call's step.
         baseline: The limits for spikes as they were then.
         was_resumed: Whether a rollback has gone back to it. A fault soon after does not tell
@@ -32,9 +32,9 @@ class Snapshot:
     was_resumed = False
 
     def __init__(
-        self, arguments: Inputs, age: int, baseline: Baseline, earlier: "Snapshot | None"
+        self, arguments: Inputs, update_count: int, baseline: Baseline, earlier: "Snapshot | None"
     ) -> None:
-        self.age, self.baseline = age, baseline.copy()
+        self.update_count, self.baseline = update_count, baseline.copy()
         leaves, self._tree = naming.flatten(arguments)
         known = dict(enumerate(earlier._saved if earlier else ()))  # frozen weights are kept once
         self._saved: list[Saved] = [
@@ -70,24 +70,31 @@ class Snapshots:
     def __init__(self) -> None:
         self._kept: list[Snapshot] = []
 
-    def take_if_due(self, arguments: Inputs, age: int, baseline: Baseline) -> Snapshot | None:
+    def take_if_due(
+        self, arguments: Inputs, update_count: int, baseline: Baseline
+    ) -> Snapshot | None:
         latest = self._kept[-1] if self._kept else None
-        if latest and (latest.age == age or (age % _NEAR and age not in _EARLY)):
+        if latest and (
+            latest.update_count == update_count
+            or (update_count % _NEAR and update_count not in _EARLY)
+        ):
             return None
-        far = [x for x in self._kept if x.age % _FAR == 0 or x is self._kept[0]]
-        kept = {*self._kept[-1:], *far[-1 if age % _FAR == 0 else -2 :]}
+        far = [x for x in self._kept if x.update_count % _FAR == 0 or x is self._kept[0]]
+        kept = {*self._kept[-1:], *far[-1 if update_count % _FAR == 0 else -2 :]}
         self._kept = [x for x in self._kept if x in kept]  # frees one before the next is made
-        self._kept.append(Snapshot(arguments, age, baseline, latest))
+        self._kept.append(Snapshot(arguments, update_count, baseline, latest))
         return self._kept[-1]
 
     def before(self, onset: int, failure: int) -> Snapshot | None:
         """The latest that is well before the onset, or else the oldest that is before it at all."""
-        earlier = [x for x in self._kept if x.age < onset + x.was_resumed]
-        safe = [x for x in earlier if x.was_resumed or x.age < 2 * onset - failure - _MARGIN]
+        earlier = [x for x in self._kept if x.update_count < onset + x.was_resumed]
+        safe = [
+            x for x in earlier if x.was_resumed or x.update_count < 2 * onset - failure - _MARGIN
+        ]
         return safe[-1] if safe else earlier[0] if earlier else None
 
-    def at(self, age: int) -> Snapshot | None:
-        return next((x for x in self._kept if x.age == age), None)
+    def at(self, update_count: int) -> Snapshot | None:
+        return next((x for x in self._kept if x.update_count == update_count), None)
 
-    def forget_after(self, age: int) -> None:
-        self._kept = [x for x in self._kept if x.age <= age]
+    def forget_after(self, update_count: int) -> None:
+        self._kept = [x for x in self._kept if x.update_count <= update_count]

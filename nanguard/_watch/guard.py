@@ -26,13 +26,13 @@ from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.plain import PlainRunner
 from nanguard._runs import rollback
-from nanguard._runs.course import Course
-from nanguard._runs.memory import Memory
+from nanguard._runs.course import ScalarHistory
+from nanguard._runs.memory import RunHistory
 from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
 from nanguard._watch import backlog, equinox_errors, guilty_line, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
-from nanguard._watch.inferred_options import Learner
+from nanguard._watch.inferred_options import OptionInference
 from nanguard._watch.policy import Policy
 from nanguard._watch.waiting import Waiting, advice
 
@@ -54,12 +54,12 @@ class Guard:
         self._backlog = Backlog()
         self.fn, self.options, self.policy = fn, options, Policy()
         self.calls = self._failures = 0
-        self.memory = Memory(options)
+        self.memory = RunHistory(options)
         self._interprets = _settings.INTERPRET.read()
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
         self._health_due = 0.0
-        self._learner = Learner() if options.from_switch else None
+        self._inference = OptionInference() if options.from_switch else None
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,7 +113,9 @@ class Guard:
         course, snapshot = self.memory.course_of(threading.current_thread()), None
         if options.keeps_stable:
             with Contained("could not keep a stable state"):
-                snapshot = course.snapshots.take_if_due((args, kwargs), course.age, course.baseline)
+                snapshot = course.snapshots.take_if_due(
+                    (args, kwargs), course.update_count, course.baseline
+                )
         take = functools.partial(self._take, number, course, snapshot)
         try:
             return runner.run((args, kwargs), course.baseline.limits, take)
@@ -143,18 +145,24 @@ class Guard:
         self._runners[is_eager] = runner
         return runner
 
-    def _take(self, number: object, course: Course, snapshot: Snapshot | None, call: Call) -> Any:
+    def _take(
+        self, number: object, course: ScalarHistory, snapshot: Snapshot | None, call: Call
+    ) -> Any:
         """Settle the call now; or with `lag`, an earlier one."""
         try:
             call.number, call.thread = number, threading.current_thread()
             if number is _COUNT:
                 call.number = self.calls
             self.calls += 1
-            call.age, course.age, course.newest = course.age, course.age + 1, call
+            call.update_count, course.update_count, course.newest = (
+                course.update_count,
+                course.update_count + 1,
+                call,
+            )
             if snapshot:
                 snapshot.name_after(call)
-            if self._learner:
-                self._learner.note_call(call)
+            if self._inference:
+                self._inference.note_call(call)
             call.prepare()
             # What a library's `scan` runs is looked into only if it fails.
             is_sure = not self.options.in_library or isinstance(call, FusedCall)
@@ -218,7 +226,7 @@ class Guard:
                 if failure:
                     step = self.options.as_step(call.number)
                     failure = dataclasses.replace(failure, step=step, thread=call.thread)
-                if failure and self._learner and not failure.spike:
+                if failure and self._inference and not failure.spike:
                     failure = self._without_what_is_meant(failure, call)
                 if failure and call.lag and self.options.stops:
                     pending.drain_earlier(call.thread, call.order)  # the cause may be in those
@@ -228,8 +236,8 @@ class Guard:
                 if failure:
                     self._fail(call, failure)
                     return
-        elif self._learner:
-            self._learner.note_healthy(call)
+        elif self._inference:
+            self._inference.note_healthy(call)
         call.is_settled = True
         self.note_healthy(call.thread)
         if start > self._health_due:
@@ -237,8 +245,9 @@ class Guard:
 
     def _fail(self, call: Call, failure: Failure) -> None:
         if self.options.stops:
-            for doomed in (call, *self._backlog.get(call.thread, ())):
-                doomed.release_result()
+            call.release_result()
+            for later in self._backlog.get(call.thread, ()):
+                later.release_result()
         failure, stable = self.memory.look_back(failure, call)
         if stable is not None and not self._sees_a_frameworks_arguments():
             step, restore = self.options.as_step(stable.number), stable.arguments
@@ -262,7 +271,7 @@ class Guard:
                 self.policy.skips_in_a_row.pop(call.thread, None)
 
     def _restore(self, call: Call, failure: Failure, stable: Snapshot | None) -> Failure:
-        if self._learner and self._learner.feedback.is_absent:
+        if self._inference and self._inference.state_detector.is_absent:
             reason = "no result has come back as an argument, so the function has no state"
             raise CannotReplay(reason)
         if self.options.on_error == "skip":
@@ -281,8 +290,8 @@ class Guard:
         return is_switched and _frameworks.adapter_for(jits.function_of(self.fn)) is not None
 
     def _without_what_is_meant(self, failure: Failure, call: Call) -> Failure | None:
-        assert self._learner is not None
-        remaining, learnt = self._learner.review(failure, call, self.options)
+        assert self._inference is not None
+        remaining, learnt = self._inference.review(failure, call, self.options)
         if learnt is not self.options:
             self.options = learnt
             self._runners.clear()

@@ -21,17 +21,17 @@ _CALLS_TO_DECIDE = 2
 _MOST_CALLS = 16
 
 
-class Learner:
+class OptionInference:
     """What one guard has seen of its function's calls."""
 
     def __init__(self) -> None:
-        self.feedback = Feedback()
+        self.state_detector = StateDetector()
         self._rejections: Rejections | None = None
         self._were_finite: set[str] = set()
         self._last_finite: LeafTypes = ()
 
     def note_call(self, call: Call) -> None:
-        self.feedback.note(call)
+        self.state_detector.note(call)
         self._rejections = self._rejections or Rejections(call)
 
     def note_healthy(self, call: Call) -> None:
@@ -45,11 +45,11 @@ class Learner:
         """The failure without what is meant, if anything is left; and the options from now on."""
         if options.in_library:
             with Contained():
-                if not failure.recover().trace().is_users_concern:
+                if not failure.recover().trace().runs_user_code_or_grad:
                     return None, options
         if not any(array.nan for array in failure.arrays):
             failure = failure.recounted()
-        failure = dataclasses.replace(failure, may_have_state=self.feedback.is_possible)
+        failure = dataclasses.replace(failure, may_have_state=self.state_detector.is_possible)
         learnt = self._rejections.ignored(options, failure) if self._rejections else options
         if learnt is options:
             learnt = _with_inf_on_purpose(options, failure, self._were_finite)
@@ -127,7 +127,7 @@ class Rejections:
         return dataclasses.replace(options, ignore=(*options.ignore, *paths))
 
 
-class Feedback:
+class StateDetector:
     """State comes back as an argument of the next call. Gradients have its shape, and do not.
 
     A skip must not hand back the weights in place of those.

@@ -11,11 +11,11 @@ _LEAST_CALLS = 10
 _SHARE = 0.1
 
 
-class _Host(threading.local):
+class _ThreadClock(threading.local):
     busy_since = 0.0  # the end of this thread's last wait, for any watched function
 
 
-_host = _Host()
+_clock = _ThreadClock()
 
 
 class Waiting:
@@ -31,7 +31,7 @@ class Waiting:
     def add(self, start: float) -> float | None:
         """A wait has ended. Gives the share of the run's time that is lost, once that is large."""
         now = time.perf_counter()
-        wait, work, _host.busy_since = now - start, start - _host.busy_since, now
+        wait, work, _clock.busy_since = now - start, start - _clock.busy_since, now
         if self._since is None:  # the first call has compiled
             self._since = now
         elif wait > _SHORTEST_WAIT:

@@ -18,7 +18,7 @@ from nanguard._runners import skipping
 from nanguard._runners.signature import Flat
 
 
-class Step:
+class GuardedProgram:
     """The guarded program while it is being traced. Call `run`, and then `screen_and_skip`.
 
     Attributes:
