@@ -1,6 +1,7 @@
 """The one value that stands for a failure, however it was found, and the way back to its call."""
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from nanguard._arrays.naming import NamedLeaves
 from nanguard._arrays.scalars import Spike
 from nanguard._errors import Inputs, Stable
 from nanguard._program.trace import Trace
+from nanguard._roles import Roles
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
@@ -27,6 +29,7 @@ class Replay:
         rerun: Runs the compiled step itself with some inputs replaced, by path, and gives its
             screen. None if that would do something twice, such as print.
         devices: Where `rerun` runs.
+        known_roles: The call's `roles`, if its runner has worked them out.
     """
 
     fn: Callable[..., Any]
@@ -35,6 +38,11 @@ class Replay:
     inputs_are_exact: bool = True
     rerun: Callable[[Mapping[str, Any]], np.ndarray] | None = None
     devices: str = ""
+    known_roles: Roles | None = None
+
+    @functools.cached_property
+    def roles(self) -> Roles:
+        return self.known_roles or Roles.of_trace(self.trace())
 
     @property
     def inputs(self) -> NamedLeaves:

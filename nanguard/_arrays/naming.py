@@ -14,6 +14,8 @@ from nanguard._trouble import Contained
 NamedLeaves = list[tuple[str, Any]]
 
 _NO_KEY = "[<flat index "  # how JAX names the child of a pytree that was registered without keys
+_KEY = re.compile(r"""\.\w+|\[(?:'[^']*'|"[^"]*"|[^\]])*\]""")
+_LOSS_SCALE = re.compile(r"(dynamic|loss)_?scale", re.IGNORECASE)
 _child_names: dict[tuple[type, int], list[str]] = {}
 
 
@@ -139,6 +141,19 @@ def with_argument_leaves(
     named = named_arguments(fn, args, kwargs)
     values = [with_leaves(name, value, replacements) for name, value in named]
     return tuple(values[: len(args)]), dict(zip(sorted(kwargs), values[len(args) :], strict=True))
+
+
+def prefixes(path: str) -> list[str]:
+    """The paths of the subtrees that hold a leaf, outermost first."""
+    return [path[: key.start()] for key in _KEY.finditer(path)] + [path]
+
+
+def says_loss(name: str) -> bool:
+    return "loss" in name.lower() and not says_loss_scale(name)
+
+
+def says_loss_scale(name: str) -> bool:
+    return bool(_LOSS_SCALE.search(name))
 
 
 def matches(path: str, globs: Iterable[str]) -> bool:

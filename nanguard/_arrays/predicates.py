@@ -25,7 +25,7 @@ def read_refs(leaves: Iterable[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
 
 
 def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return issubclass(getattr(getattr(array, "dtype", None), "type", object), jax.dtypes.prng_key)
 
 
 def raw(array: Any) -> Any:

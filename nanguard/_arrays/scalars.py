@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard._arrays import naming, screening, state
+from nanguard._arrays import naming, screening
 from nanguard._arrays.predicates import as_array, in_device_memory, is_inexact
 from nanguard._errors import UsageError
 
@@ -94,8 +94,7 @@ def choose(
 
 @functools.lru_cache(maxsize=4096)
 def _rank(path: str) -> tuple[bool, int]:
-    is_loss = "loss" in path.lower() and not state.LOSS_SCALE.search(path)
-    return not is_loss, len(state.prefixes(path))
+    return not naming.says_loss(path), len(naming.prefixes(path))
 
 
 def attach(screen: Any, scalars: Scalars, values: Sequence[Any], limits: Any, xp: Any = jnp) -> Any:

@@ -1,13 +1,12 @@
-"""Which arguments are the batch, and the same batch with other rows."""
+"""The leaves of the batch, and the same batch with other rows."""
 
 from typing import Any
 
 import jax
 import numpy as np
 
-from nanguard._arrays import naming, state
+from nanguard._arrays import naming
 from nanguard._failure import Replay
-from nanguard._program.trace import Trace
 
 _ROWS_NAMED = 8
 
@@ -16,21 +15,13 @@ def arguments(inputs: naming.NamedLeaves) -> dict[str, naming.NamedLeaves]:
     found: dict[str, naming.NamedLeaves] = {}
     for path, leaf in inputs:
         if hasattr(leaf, "shape"):
-            found.setdefault(state.prefixes(path)[0], []).append((path, leaf))
+            found.setdefault(naming.prefixes(path)[0], []).append((path, leaf))
     return found
 
 
-def data_arguments(trace: Trace, inputs: naming.NamedLeaves) -> dict[str, naming.NamedLeaves]:
-    """Those whose like the step does not return, as it does its state's."""
-    outputs = zip(trace.output_paths, trace.pure_jaxpr.out_avals, strict=True)
-    named = [leaf for leaf in outputs if leaf[0] is not None]
-    returned, paths = set(state.structures(named).values()), dict(named)
-    return {
-        name: leaves
-        for name, leaves in arguments(inputs).items()
-        if state.structures(leaves)[name] not in returned
-        and not any(path in paths for path, _ in leaves)
-    }
+def leaves(replay: Replay) -> naming.NamedLeaves:
+    given = arguments(replay.inputs)
+    return [leaf for name in given if name in replay.roles.batch for leaf in given[name]]
 
 
 def leaves_with_rows(replay: Replay, size: int) -> naming.NamedLeaves:
@@ -38,10 +29,10 @@ def leaves_with_rows(replay: Replay, size: int) -> naming.NamedLeaves:
     given = arguments(replay.inputs)
     fitting = [
         name
-        for name, leaves in given.items()
-        if {leaf.shape[0] for _, leaf in leaves if leaf.shape} == {size}
+        for name, argument in given.items()
+        if {leaf.shape[0] for _, leaf in argument if leaf.shape} == {size}
     ]
-    data = [name for name in data_arguments(replay.trace(), replay.inputs) if name in fitting]
+    data = [name for name in fitting if name in replay.roles.batch]
     if not data and len(fitting) == 1:  # the step only maps its batch to something of its shape
         data = fitting
     batch = [(path, leaf) for name in data for path, leaf in given[name] if leaf.shape]

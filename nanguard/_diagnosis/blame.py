@@ -115,7 +115,7 @@ def blame(
         if suspect := search.run():
             recall = Recall(search, suspect)
             if not (trace.compiled and _may_vanish(recall, suspect)):
-                return _finding(Evidence(replay.fn, trace, search, suspect, recall))
+                return _finding(Evidence(replay.fn, trace, replay.roles, search, suspect, recall))
         op_by_op_fails = search.reached_target
         confirm_repeatable(replay, selection)
         search = dataclasses.replace(search, compiled=True)
@@ -133,7 +133,7 @@ def blame(
         narrowed = origin.describe_focus(search.focus)
         return Finding(reason=f"diagnosis was interrupted{narrowed}", was_interrupted=True)
     if birth:
-        evidence = Evidence(replay.fn, trace, search, birth, Recall(search, birth))
+        evidence = Evidence(replay.fn, trace, replay.roles, search, birth, Recall(search, birth))
         return _finding(evidence, compiled_only=not op_by_op_fails)
     if op_by_op_fails:
         raise CannotReplay("the replays of this step, op by op and compiled, disagree")

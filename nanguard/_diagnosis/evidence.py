@@ -15,6 +15,7 @@ from nanguard._diagnosis.recall import Recall
 from nanguard._diagnosis.search import Search
 from nanguard._program.ir import Branch, Const, Mapped, Op, Var
 from nanguard._program.trace import Trace
+from nanguard._roles import Roles
 from nanguard._trouble import Contained
 
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "is_finite")
@@ -27,6 +28,7 @@ class Evidence:
 
     fn: Callable[..., Any]
     trace: Trace
+    roles: Roles
     search: Search
     birth: Birth
     recall: Recall

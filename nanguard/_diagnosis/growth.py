@@ -7,7 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import batches, origin
+from nanguard._arrays import naming
+from nanguard._diagnosis import origin
 from nanguard._diagnosis.evidence import Evidence
 from nanguard._diagnosis.lineage import Element, Lineage
 from nanguard._diagnosis.recall import Recall
@@ -110,8 +111,7 @@ def _of_argument(evidence: Evidence, element: Element, path: str) -> tuple[str, 
     index = f" at {list(element.index)}" if element.index else ""
     fact = f"{path} came in holding {text.number(element.value)}{index}"
     inputs = list(zip(evidence.trace.input_paths, evidence.search.inputs, strict=True))
-    data = batches.data_arguments(evidence.trace, inputs).values()
-    if not any(path == own for leaves in data for own, _ in leaves):
+    if naming.prefixes(path)[0] not in evidence.roles.batch:
         return f"{fact}, so it grew before this call.", False
     sizes = np.abs(np.asarray(dict(inputs)[path]).astype(np.complex128))
     usual = float(np.median(sizes[np.isfinite(sizes) & (sizes > 0)]))

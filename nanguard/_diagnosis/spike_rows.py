@@ -23,8 +23,7 @@ def find(replay: Replay, spike: Spike, budget: Budget) -> WhatIf | None:
     """Rows are named only if the step ran without them, and nearly all of the rise was gone."""
     if jax.process_count() > 1:
         return None
-    data = batches.data_arguments(replay.trace(), replay.inputs).values()
-    sizes = [x.shape[0] for leaves in data for _, x in leaves if x.shape and x.shape[0] > 1]
+    sizes = [x.shape[0] for _, x in batches.leaves(replay) if x.shape and x.shape[0] > 1]
     for size in dict.fromkeys(sizes):
         if batch := batches.leaves_with_rows(replay, size):
             measure = _measuring(replay, spike, batch, budget)

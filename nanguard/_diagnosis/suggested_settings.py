@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from nanguard._arrays import naming
 from nanguard._diagnosis.blame import Finding
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
@@ -17,7 +18,7 @@ def offered(finding: Finding, failure: Failure, replay: Replay, options: Options
         return variable if options.from_switch else f"pass `{option}={paths!r}`"
 
     has_nan = any(array.nan for array in failure.arrays)
-    if finding.could_be_meant and not has_nan and not any("loss" in path.lower() for path in paths):
+    if finding.could_be_meant and not has_nan and not any(map(naming.says_loss, paths)):
         yield f"If the Inf is meant to be there, {setting('allow_inf')}."
     elif finding.is_given and finding.could_be_meant and _are_side_results(failure, replay):
         yield f"If the NaN is meant to be there, {setting('ignore')}."
@@ -32,7 +33,7 @@ def _are_side_results(failure: Failure, replay: Replay) -> bool:
     if any(
         not array.shape
         or (array.shape, array.dtype) in state
-        or "loss" in f"{failure.function} {array.path}".lower()
+        or any(map(naming.says_loss, (failure.function, array.path)))
         for array in failure.arrays
     ):
         return False

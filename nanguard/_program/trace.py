@@ -8,15 +8,12 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
 
-from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs, jits
 from nanguard._program import build, source_lines
 from nanguard._program.interpreter import evaluate
-from nanguard._program.ir import Atom, Program
+from nanguard._program.ir import Program
 
 CAPTURED_REF = "<captured Ref>"
-
-_COPYING = ("convert_element_type", "copy", "stop_gradient")
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,23 +62,6 @@ class Trace:
             return is_users or "transpose" in jaxprs.scopes_and_transforms(eqn)[1]
 
         return holds(self.jaxpr, concerns)
-
-    @functools.cached_property
-    def schedules(self) -> frozenset[str]:
-        """The outputs that say nothing of the weights: no float input feeds them, or they are one.
-
-        None if the function has no float inputs, and so keeps its weights elsewhere.
-        """
-        program = self.for_replay
-        copies: set[Atom] = {var for var in program.inputs if is_inexact(var.aval)}
-        computed: set[Atom] = set()
-        for op in program.ops:
-            if op.name in _COPYING and op.inputs[0] in copies:
-                copies.update(op.outputs)
-            elif any(atom in copies or atom in computed for atom in op.inputs):
-                computed.update(op.outputs)
-        outputs = self.visible(program.outputs)
-        return frozenset(path for path, atom in outputs if copies and atom not in computed)
 
     def input_values(self, arguments: Sequence[Any]) -> list[Any]:
         """One for each of `input_paths`: a Ref gives what it holds now."""

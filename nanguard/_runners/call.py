@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from nanguard._arrays import naming, scalars, screening, state, statistics
+from nanguard._arrays import naming, scalars, screening, statistics
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._errors import CannotReplay, Inputs, UsageError, nearest
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
 from nanguard._program.trace import Trace
+from nanguard._roles import Roles
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
@@ -42,6 +43,7 @@ class Call(abc.ABC):
     order: int
     lag: int
     options: Options
+    roles: Roles
     result: Any
     screens: Sequence[screening.Screen]
     checked: LeafTypes
@@ -117,8 +119,7 @@ class Call(abc.ABC):
         if self.lag:
             raise CannotReplay("the function has no state that nanguard could find")
         inputs, outputs = dict(self.given()) | dict(recover().inputs), dict(self.outputs())
-        pairs = state.match(list(inputs.items()), list(outputs.items()), self.options.state)
-        old = state.restored(pairs, inputs, outputs)
+        old = self.roles.restored(inputs, outputs, lambda: self.trace(recover))
         self._refuse_bad_state(old.items())
         return self.result_with(old)
 
@@ -164,7 +165,11 @@ Settle = Callable[[Call], Any]
 
 
 def refuse_misfits(
-    options: Options, inputs: naming.NamedLeaves, outputs: naming.NamedLeaves, replicas: int = 0
+    options: Options,
+    roles: Roles,
+    inputs: naming.NamedLeaves,
+    outputs: naming.NamedLeaves,
+    replicas: int = 0,
 ) -> None:
     """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
     results = [path for path, _ in outputs]
@@ -183,4 +188,4 @@ def refuse_misfits(
                 )
     # The switch also meets functions that have no state, such as an evaluation. Those raise.
     if options.restores and not options.from_switch:
-        state.match(inputs, outputs, options.state)
+        roles.require_state()

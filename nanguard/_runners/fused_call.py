@@ -61,7 +61,7 @@ class FusedCall(Call):
         self.plan = runner.fusion.plans[number]
         self.options, self.result, self.screens = runner.options, result, (self.screen,)
         self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
-        self.scalars = self.plan.scalars
+        self.scalars, self.roles = self.plan.scalars, self.plan.roles
         self.skips_itself, self.lag = self.plan.held_back is not None, runner.lag
         if self.skips_itself and self.options.from_switch and self.plan not in runner.reruns:
             self.lag = 0  # it may show an Inf on purpose, and a late skip cannot be taken back
@@ -232,6 +232,7 @@ class FusedCall(Call):
             inputs_are_exact=self.entry is None or self.entry.is_exact,
             rerun=rerun if is_same_program else None,
             devices=", ".join(sorted(map(statistics.device_name, self.screen.devices()))),
+            known_roles=self.roles,
         )
 
     def _as_arguments(self, inputs: naming.NamedLeaves) -> Inputs | None:

@@ -16,6 +16,7 @@ from nanguard._compat import effects, jits
 from nanguard._options import Options
 from nanguard._program import build
 from nanguard._program.trace import Trace, holds
+from nanguard._roles import Roles
 from nanguard._runners.call import LeafTypes, refuse_misfits
 from nanguard._runners.guarded_program import GuardedProgram
 from nanguard._runners.signature import Signature
@@ -40,6 +41,7 @@ class Plan:
     trace: Trace
     result_tree: PyTreeDef
     options: Options
+    roles: Roles
     boundaries: list[str]
     checked: LeafTypes
     scalars: Scalars
@@ -89,7 +91,9 @@ class Fusion:
         step.run(functools.partial(run, *args, **kwargs), result_tree)
         # A later signature may lack a leaf that a glob names.
         lenient = dataclasses.replace(options, must_match=())
-        refuse_misfits(lenient if self.plans else options, step.inputs(), step.visible_outputs())
+        refuse_misfits(
+            lenient if self.plans else options, step.roles, step.inputs(), step.visible_outputs()
+        )
         checked = options.selection.select(step.visible_outputs())
         if options.history:
             step.extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
@@ -98,6 +102,7 @@ class Fusion:
             step.trace,
             result_tree,
             options,
+            step.roles,
             boundaries=step.boundaries,
             checked=[(path, jnp.result_type(leaf)) for path, leaf in checked],
             scalars=step.scalars,

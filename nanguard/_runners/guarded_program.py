@@ -10,10 +10,10 @@ from jax import lax
 from jax.tree_util import PyTreeDef
 
 from nanguard._arrays import naming, scalars, screening
-from nanguard._errors import UsageError
 from nanguard._options import Options
 from nanguard._program import boundaries, build, ir, probes
 from nanguard._program.trace import Trace, holds
+from nanguard._roles import Roles
 from nanguard._runners import skipping
 from nanguard._runners.signature import Flat
 
@@ -63,6 +63,8 @@ class GuardedProgram:
             self.trace = dataclasses.replace(self.trace, result_paths=paths)
         refs = self.trace.refs(self._given.leaves)
         self.outputs = jax.tree.leaves(result) + [ref[...] for ref in refs]
+        outputs = zip(self.trace.output_paths, self.outputs, strict=True)
+        self.roles = Roles(self.inputs(), outputs, self._options.state)
 
     def _run_opened(self) -> list[Any]:
         """Operation by operation, to get at values inside."""
@@ -109,12 +111,9 @@ class GuardedProgram:
         return screen
 
     def _find_skip(self) -> skipping.Skip | None:
-        if not self._skips:
+        if not self._skips or self.roles.doubt:  # without a state, it raises when it fails
             return None
-        try:
-            return skipping.find(self.trace, self._inputs, self.outputs, self._options.state)
-        except UsageError:  # under the switch, a function with no state raises when it fails
-            return None
+        return skipping.find(self.trace, self.roles, self._inputs, self.outputs)
 
     def _screen(self, limits: jax.Array | None, unstored: list[int]) -> jax.Array:
         selection, outputs = self._options.selection, dict(enumerate(self.outputs))

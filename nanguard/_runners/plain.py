@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -32,6 +32,7 @@ from nanguard._inline.enclosure import Enclosure
 from nanguard._options import Options
 from nanguard._program import capture, leaks, probes
 from nanguard._program.trace import Trace
+from nanguard._roles import Roles
 from nanguard._runners import saved, staged
 from nanguard._runners.call import Call, Settle, refuse_misfits
 from nanguard._runners.tape import Entry, Tape
@@ -40,6 +41,7 @@ from nanguard._trouble import Contained
 # Until so many calls have shown which leaves get used up, all are kept. One call is not enough: a
 # first state that has to move to other devices is copied, not donated.
 _CALLS_TO_LEARN = 2
+_MOST_SIGNATURES = 64
 
 WATCH_OUTSIDE = "Put watch outside the outermost jit"
 
@@ -88,6 +90,7 @@ class PlainRunner:
         self._calls: collections.Counter[int] = collections.Counter()  # both by number of leaves
         self._used_up: dict[int, set[int]] = collections.defaultdict(set)
         self._has_warned = False
+        self._roles: dict[Hashable, Roles] = {}
 
     def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:
         leaves, tree = naming.flatten(arguments)
@@ -96,12 +99,19 @@ class PlainRunner:
             entry = self._keep(leaves)
         call = PlainCall(self, arguments, leaves, tree, entry, limits, *self._enclosed(arguments))
         if not (self._calls or (call.failed_check and self.options.stops)):
-            refuse_misfits(
-                self.options, call.given(), call.outputs(), self.replicas(call.outputs())
-            )
+            outputs = call.outputs()
+            refuse_misfits(self.options, call.roles, call.given(), outputs, self.replicas(outputs))
             self._say_what_is_hidden(call.outputs())
         self._learn(leaves, call.overwritten)
         return settle(call)
+
+    def roles_of(self, call: "PlainCall") -> Roles:
+        signature = len(call.leaves), *call.arguments[1], *(path for path, _ in call.outputs())
+        if (roles := self._roles.get(signature)) is None:
+            if len(self._roles) >= _MOST_SIGNATURES:  # as when a result grows with each call
+                self._roles.clear()
+            roles = self._roles[signature] = Roles(call.given(), call.outputs(), self.options.state)
+        return roles
 
     def screen(self, outputs: naming.NamedLeaves, limits: Limits) -> tuple[list[Any], Scalars]:
         selection, spikes = self.options.selection, self.options.spikes
@@ -209,6 +219,7 @@ class PlainCall(Call):
         self.overwritten = entry.overwritten(leaves) if entry else set()
         unchanged = [None if i in self.overwritten else leaf for i, leaf in enumerate(leaves)]
         self._outputs = capture.outputs_of(self.fn, result, unchanged, arguments)
+        self.roles = runner.roles_of(self)
         checked = self.options.selection.select(self._outputs)
         self.checked = [(path, as_array(leaf).dtype) for path, leaf in checked]
         self.screens, self.scalars, self.limits = [screening.TRIPPED], Scalars(), limits

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nanguard._arrays import state
 from nanguard._compat import jaxprs
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Atom, Op, Program, Var
 from nanguard._program.trace import Trace
+from nanguard._roles import Roles
 
 _ELEMENTWISE = frozenset(
     """abs add add_any clamp convert_element_type copy div eq exp ge gt integer_pow le lt max min
@@ -39,12 +39,11 @@ class Skip:
     held_back: Mapping[int, int]
 
 
-def find(trace: Trace, inputs: Sequence[Any], outputs: Sequence[Any], given: Any) -> Skip:
-    """Refs count as values. `given` is the user's `state=`."""
-    ins = dict(zip(trace.input_paths, inputs, strict=True))
-    outs = {path: x for path, x in zip(trace.output_paths, outputs, strict=True) if path}
-    pairs = state.match(list(ins.items()), list(outs.items()), given)
-    old, unmoved = state.restored(pairs, ins, outs), state.held_back(pairs, outs)
+def find(trace: Trace, roles: Roles, inputs: Sequence[Any], outputs: Sequence[Any]) -> Skip:
+    """Refs count as values."""
+    ins, pairs = dict(zip(trace.input_paths, inputs, strict=True)), roles.state
+    old = roles.restored(ins, dict(trace.visible(outputs)), lambda: trace)
+    unmoved = roles.held_back(lambda: trace)
     sources = {path: i for i, path in enumerate(trace.input_paths)}
     places = [(i, path) for i, path in enumerate(trace.output_paths) if path and path in old]
     return Skip(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import in_place, naming, screening, sizes, state
+from nanguard._arrays import in_place, naming, screening, sizes
 from nanguard._arrays.predicates import is_key, raw, read_refs
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
@@ -26,6 +26,7 @@ from nanguard._inline.enclosure import Enclosure, Staged
 from nanguard._options import Options
 from nanguard._program import capture, ir, probes
 from nanguard._program.trace import holds
+from nanguard._roles import Roles
 from nanguard._runners import plain, staged
 from nanguard._runners.call import LeafTypes, refuse_misfits
 
@@ -49,13 +50,14 @@ def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments
         with Enclosure(stops=options.stops, trace=jits.current_trace()) as inside:
             probed = staged.run(fn, arguments, options, _holds_checks(fn, arguments))
         outputs = capture.outputs_of(fn, probed.result, leaves, arguments)
-        refuse_misfits(options, inputs, outputs)
+        roles = Roles(inputs, outputs, options.state)
+        refuse_misfits(options, roles, inputs, outputs)
         _say_what_differs(options, listener, inside, is_lifted=bool(probed.boundaries))
         checked = dict(options.selection.select(outputs))
         flags = [probed.first != probes.NONE_FAILED, *(x.operands[0].any() for x in inside.staged)]
         flags.append(screening.is_tripped(options.selection.screen(checked.items())))
         failed = jnp.stack(flags).any()
-        pairs = state.match(inputs, outputs, options.state) if options.restores else {}
+        get_trace = functools.partial(capture.capture, fn, tree.unflatten(leaves))
         extras = {
             "step": step if isinstance(step, jax.core.Tracer) else None,
             "sizes": sizes.measure(list(checked.values())) if options.history else None,
@@ -74,7 +76,7 @@ def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments
             checked=[(path, jnp.result_type(leaf)) for path, leaf in checked.items()],
             boundaries=probed.boundaries,
             inner=[inner._replace(operands=()) for inner in inside.staged],
-            held_back=state.held_back(pairs, dict(outputs)),
+            held_back=roles.held_back(get_trace) if options.restores else frozenset(),
         )
         listener.start(sender.checked)
         if options.history:
@@ -86,9 +88,9 @@ def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments
             f"in {options.name}", list(checked), sender.on_failure, options.selection, options.stops
         )
         primitive.emit(check, failed, list(checked.values()), jax.tree.leaves(extras))
-    if not pairs:
+    if not options.restores:
         return probed.result
-    old = state.restored(pairs, dict(inputs), new := dict(outputs))
+    old = roles.restored(dict(inputs), new := dict(outputs), get_trace)
     chosen = {path: jnp.where(failed, value, new[path]) for path, value in old.items()}
     return in_place.with_outputs(fn, probed.result, arguments, chosen)
 

@@ -24,7 +24,6 @@ class RunHistory:
         self.recorder = history.Recorder(options.history) if options.history else None
         self._courses = weakref.WeakKeyDictionary[threading.Thread, ScalarHistory]()
         self._latest = ScalarHistory()  # for a thread that only looks on
-        self._schedules: dict[tuple[str, ...], frozenset[str]] = {}
 
     def course_of(self, thread: threading.Thread) -> ScalarHistory:
         if (course := self._courses.get(thread)) is None:
@@ -81,7 +80,8 @@ class RunHistory:
             )
             rises = view.rises(before_age=call.update_count) if call else []
             if call and (rises or leaves or self._options.on_error == "rollback"):
-                failure = dataclasses.replace(failure, schedules=self._schedules_of(failure, call))
+                schedules = call.roles.schedules(lambda: call.trace(failure.recover))
+                failure = dataclasses.replace(failure, schedules=schedules)
             rises = [x for x in rises if x.path not in failure.schedules]
             rises += [x for x in leaves if x.path not in failure.schedules][:1]
             rise = rises[0] if rises else None
@@ -92,11 +92,3 @@ class RunHistory:
                     onset, call.update_count
                 )
         return failure, None
-
-    def _schedules_of(self, failure: Failure, call: Call) -> frozenset[str]:
-        """Worked out once for these results, since a plain function has to be traced for it."""
-        if (paths := tuple(path for path, _ in call.checked)) not in self._schedules:
-            self._schedules[paths] = frozenset()
-            with Contained():
-                self._schedules[paths] = call.trace(failure.recover).schedules
-        return self._schedules[paths]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nanguard._arrays import screening, state
+from nanguard._arrays import screening
 from nanguard._errors import CannotReplay
 from nanguard._failure import Failure
 from nanguard._options import Options
@@ -26,10 +26,9 @@ def roll_back(
     newest, options = course.newest, failed.options
     if newest is None:
         raise CannotReplay("it was found after the last call, whose result had been handed back")
-    inputs = dict(newest.given())
     outputs = {path: x for path, x in newest.outputs(of_refs=True) if x is not None}
-    refs = {path: x for path, x in outputs.items() if not path.startswith("return")}
-    pairs = state.match(list((refs | inputs).items()), list(outputs.items()), options.state)
+    newest.roles.require_state()
+    pairs = newest.roles.state
     held = set(pairs.values())
     if stable is None and failure.rise is None:  # the first call of all has failed
         stable = course.snapshots.at(failed.update_count)
@@ -47,7 +46,7 @@ def roll_back(
         course.baseline.go_back_to(stable.baseline)
     if missing := held - old.keys():
         raise CannotReplay(f"{min(missing)} is not among the arguments that were kept")
-    restored = state.restored(pairs, old, outputs)
+    restored = newest.roles.restored(old, outputs, lambda: failed.trace(failure.recover))
     if not options.selection.passes(restored.items()):
         raise CannotReplay("the state to go back to is bad too")
     newest.result = newest.result_with(restored)

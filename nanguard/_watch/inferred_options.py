@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from nanguard._arrays import naming, state
+from nanguard._arrays import naming
 from nanguard._arrays.predicates import is_on_device
 from nanguard._diagnosis import investigate
 from nanguard._failure import Failure
@@ -94,7 +94,7 @@ class Rejections:
 
     def __init__(self, call: Call) -> None:
         self._infos: list[str] = []
-        self._has_loss_scale = any(state.LOSS_SCALE.search(path) for path, _ in call.checked)
+        self._has_loss_scale = any(naming.says_loss_scale(path) for path, _ in call.checked)
         with Contained(expected=Exception):  # a plain function may return anything
             for keys, node in jax.tree.leaves_with_path(call.result, self._is_info):
                 if self._is_info(node):
@@ -102,14 +102,14 @@ class Rejections:
 
     def _is_info(self, node: object) -> bool:
         cls = type(node)
-        self._has_loss_scale |= bool(state.LOSS_SCALE.search(cls.__name__))
+        self._has_loss_scale |= naming.says_loss_scale(cls.__name__)
         file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
         return cls.__name__.endswith("Info") and source_lines.is_installed_file(file)
 
     def ignored(self, options: Options, failure: Failure) -> Options:
         """The options without those leaves, if they are the only bad ones."""
         paths = [array.path for array in failure.arrays]
-        are_metrics = all(not a.shape and "loss" not in a.path.lower() for a in failure.arrays)
+        are_metrics = all(not (a.shape or naming.says_loss(a.path)) for a in failure.arrays)
         if paths and all(naming.matches(path, self._infos) for path in paths):
             paths, what = self._infos, "a proposal that was rejected"
         elif (

@@ -1,0 +1,117 @@
+"""What each leaf of a step is for: state, batch, PRNG key, loss scale or schedule.
+
+`Roles` answers that once for each signature. `matching` pairs results with arguments by their
+structure, and `data_flow` reads the program, for the questions that structure cannot settle.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nanguard._arrays import naming
+from nanguard._arrays.predicates import as_array, is_inexact, is_key
+from nanguard._errors import UsageError
+from nanguard._program.trace import Trace
+from nanguard._roles import data_flow, matching
+from nanguard._trouble import Contained
+
+# A function that is not jitted has no program until it is traced, so this is called only at need.
+GetTrace = Callable[[], Trace]
+
+_RANDOM = re.compile(r"rng|key", re.IGNORECASE)
+
+
+class Roles:
+    """The roles of one signature's leaves, by path. It keeps none of their values.
+
+    Args:
+        inputs: The arguments' leaves, in the order of the call.
+        outputs: What the call returned or changed. A leaf that the user never sees has no path.
+        given: The user's `state=`.
+
+    Attributes:
+        state: For each output that is state, the input that it replaces. It may be a guess.
+        doubt: Why `state` is not sure enough for a skip, and what to do; None if it is.
+        batch: The arguments that the step returns no new version of.
+    """
+
+    def __init__(
+        self,
+        inputs: naming.NamedLeaves,
+        outputs: Iterable[tuple[str | None, Any]],
+        given: Mapping[str, str] | None = None,
+    ) -> None:
+        visible = [(path, leaf) for path, leaf in outputs if path]
+        ins, outs = matching.structures(inputs), matching.structures(visible)
+        self.state, self.doubt = matching.match(inputs, visible, ins, outs, given)
+        returned, leaves = set(outs.values()), dict(visible)
+        self.batch = frozenset(
+            name
+            for name, structure in ins.items()
+            if naming.prefixes(name) == [name] and structure not in returned and name not in outs
+        )
+        self._moving = {arg for out, arg in self.state.items() if _moves_on(out, arg, leaves)}
+        self._schedules: frozenset[str] | None = None
+
+    @classmethod
+    def of_trace(cls, trace: Trace) -> Self:
+        jaxpr = trace.pure_jaxpr
+        inputs = list(zip(trace.input_paths, jaxpr.in_avals, strict=True))
+        return cls(inputs, zip(trace.output_paths, jaxpr.out_avals, strict=True))
+
+    def require_state(self) -> None:
+        if self.doubt:
+            raise UsageError(self.doubt)
+
+    def held_back(self, get_trace: GetTrace) -> frozenset[str]:
+        """The inputs that a skip or a rollback hands back as they were.
+
+        PRNG keys and loss scales move on: restoring them would repeat the failure for ever.
+        """
+        self.require_state()
+        return frozenset(self.state.values()) - self._moving
+
+    def restored(
+        self, old: Mapping[str, Any], new: Mapping[str, Any], get_trace: GetTrace
+    ) -> dict[str, Any]:
+        """What goes in place of the `new` outputs, by path, to give back the `old` inputs."""
+        values, held_back = {}, self.held_back(get_trace)
+        for output, argument in self.state.items():
+            if argument in held_back:
+                values[output] = _typed_like(new[output], old[argument])
+            elif is_inexact(scale := new[output]):
+                values[output] = jnp.where(
+                    jnp.isfinite(scale), scale, _typed_like(scale, old[argument])
+                )
+        return values
+
+    def schedules(self, get_trace: GetTrace) -> frozenset[str]:
+        """The outputs whose rise is no sign of a divergence, such as a logged learning rate."""
+        if self._schedules is None:
+            self._schedules = frozenset()
+            with Contained():  # without a program, none is known
+                self._schedules = data_flow.schedules(get_trace())
+        return self._schedules
+
+
+def _typed_like(new: Any, old: Any) -> Any:
+    """An input as the step would have returned it: a first state may be made of host values."""
+    if isinstance(new, jax.Array) and not (isinstance(old, jax.Array) and old.dtype == new.dtype):
+        return jnp.asarray(old, new.dtype)
+    return old
+
+
+def _moves_on(output: str, argument: str, outputs: Mapping[str, Any]) -> bool:
+    if not isinstance(getattr(leaf := as_array(outputs[output]), "shape", None), tuple):
+        return False
+    if is_key(leaf):
+        return True
+    if leaf.dtype == np.uint32 and (leaf.shape[-1:] == (2,) or _RANDOM.search(argument)):
+        return True
+    parent = naming.prefixes(output)[-2:][0]
+    is_scale = naming.says_loss_scale(argument) or f"{parent}.fin_steps" in outputs
+    return is_scale and not leaf.shape
