@@ -1,10 +1,9 @@
-"""The one value that stands for a failure, however it was found, and the way back to its call."""
+"""A failure in three values: what was seen, the run before it, and what was done about it."""
 
 import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -79,19 +78,11 @@ class Failure:
         flags: The screen's bits, which tell faults apart even then.
         recover: Gives the call's `Replay`, or raises `CannotReplay`. It may have to run earlier
             steps again, so it is lazy, and does that only once.
-        thread: The one that made the call, if it was at top level. Each is a run of its own.
         boundary: The text of the check or `at=` boundary that failed; None if only results did.
         lane: Which lane of a `vmap` failed, in words.
         assertion: For a failed `check`, its values as text.
         bad_inputs: The arguments that were already bad. They help to tell faults apart.
-        history: For `Report.history`.
-        rise: What ran away first in the calls before this one.
-        schedules: Results whose rise is no sign of a divergence, such as a logged learning rate.
         spike: Set if everything is finite, and a scalar is too high.
-        stable: With `keep_stable`, gives a call from before the onset.
-        rolled_back_to: The step whose state a rollback has handed back.
-        why_not_skipped: With "skip" or "rollback", why the old state could not be put back.
-        may_have_state: False if the switch has seen that no result comes back as an argument.
         was_raised: The step gave no results, because `equinox.error_if` stopped it.
     """
 
@@ -101,19 +92,11 @@ class Failure:
     recount: Callable[[], tuple[ArraySummary, ...]] | None = None
     flags: int = 0
     step: int | None = None
-    thread: threading.Thread | None = None
     boundary: str | None = None
     lane: str = ""
     assertion: str | None = None
     bad_inputs: tuple[str, ...] = ()
-    history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    rise: Rise | None = None
-    schedules: frozenset[str] = frozenset()
     spike: Spike | None = None
-    stable: Callable[[], Stable] | None = None
-    rolled_back_to: int | None = None
-    why_not_skipped: str | None = None
-    may_have_state: bool = True
     was_raised: bool = False
 
     def recounted(self) -> "Failure":
@@ -121,3 +104,33 @@ class Failure:
         with Contained():  # those that were seen still stand
             arrays = self.recount() if self.recount else ()
         return dataclasses.replace(self, arrays=arrays or self.arrays, recount=None)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Past:
+    """What the run's earlier calls add to a failure.
+
+    Attributes:
+        history: For `Report.history`.
+        rise: What ran away first in those calls.
+        stable: With `keep_stable`, gives a call from before the onset.
+        may_have_state: False if no result has ever come back as an argument.
+    """
+
+    history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    rise: Rise | None = None
+    stable: Callable[[], Stable] | None = None
+    may_have_state: bool = True
+
+
+class Outcome(NamedTuple):
+    """What becomes of the call that failed.
+
+    Attributes:
+        to_step: For a rollback, the step whose state was handed back.
+        refusal: If it raises in spite of "skip" or "rollback", why the state was not put back.
+    """
+
+    action: Literal["raise", "go on", "skip", "rollback"]
+    to_step: int | None = None
+    refusal: str | None = None

@@ -20,7 +20,7 @@ from nanguard._errors import (
     StaticAssertionError,
     UsageError,
 )
-from nanguard._failure import Failure, Replay
+from nanguard._failure import Failure, Outcome, Past, Replay
 from nanguard._inline import enclosure, primitive
 from nanguard._inline.check import Check, Received
 from nanguard._options import Options
@@ -167,10 +167,12 @@ def _respond(caller: Frame, traced_on: int, received: Received) -> None:
     )
     around = enclosure.innermost(traced_on)
     if around is None or around.trace is not None:
-        Policy().respond(failure, Options(name=caller.function))
+        Policy().respond(failure, Past(), Outcome("raise"), Options(name=caller.function))
     elif around.stops:
         around.failed = received
-        around.stop = NumericalInstabilityException(investigate.undiagnosed(failure, reason))
+        around.stop = NumericalInstabilityException(
+            investigate.undiagnosed(failure, Past(), reason)
+        )
         raise around.stop
     else:
         around.failed = around.failed or received

@@ -13,7 +13,7 @@ from nanguard._arrays.screening import undisturbed
 from nanguard._bundle import archive, arrays, exported, trees
 from nanguard._bundle.archive import Manifest
 from nanguard._errors import BundleError, Stable
-from nanguard._failure import Failure, Replay
+from nanguard._failure import Failure, Past, Replay
 from nanguard._options import Options
 from nanguard._program import boundaries, listing, probes
 from nanguard._trouble import Contained
@@ -22,11 +22,13 @@ from nanguard.report import Report
 _LONGEST_JAXPR = 16 << 20
 
 
-def save(failure: Failure, options: Options, report: Report, operands: Sequence[Any]) -> str | None:
+def save(
+    failure: Failure, past: Past, options: Options, report: Report, operands: Sequence[Any]
+) -> str | None:
     """Return the bundle's path, or None. Whatever goes wrong here costs only the bundle."""
     if options.bundle_dir is not None:
         with Contained(f"wrote no bundle to {options.bundle_dir}"), undisturbed():
-            manifest, blobs = _Contents(failure.recover, failure.stable, options).collect(
+            manifest, blobs = _Contents(failure.recover, past.stable, options).collect(
                 report, operands
             )
             return archive.write(str(options.bundle_dir), report.function, manifest, blobs)

@@ -4,28 +4,28 @@ import dataclasses
 
 from nanguard._arrays.scalars import Spike
 from nanguard._diagnosis.blame import Finding
-from nanguard._failure import Failure, Rise
+from nanguard._failure import Past, Rise
 from nanguard._options import Options
 from nanguard._render import text
 
 _LEAVES_NAMED = 3
 
 
-def reconsidered(finding: Finding, failure: Failure, options: Options) -> Finding:
+def reconsidered(finding: Finding, past: Past, options: Options) -> Finding:
     """An overflow that ends a runaway is its symptom, unless an outlier in this batch made it."""
-    if finding.cause != "overflow" or failure.rise is None or finding.growth.is_from_outlier:
+    if finding.cause != "overflow" or past.rise is None or finding.growth.is_from_outlier:
         return finding
-    parts = _in_words(failure.rise), _first_leaves(failure), _way_back(options)
+    parts = _in_words(past.rise), _first_leaves(past), _way_back(options)
     hint = " ".join(filter(None, parts))
-    return dataclasses.replace(finding, cause="divergence", hint=hint, onset=failure.rise.onset)
+    return dataclasses.replace(finding, cause="divergence", hint=hint, onset=past.rise.onset)
 
 
-def of_spike(spike: Spike, failure: Failure, *, has_rows: bool) -> Finding:
+def of_spike(spike: Spike, past: Past, *, has_rows: bool) -> Finding:
     value, usual, limit = map(text.number, (spike.value, spike.usual, spike.limit))
     reason = f"{spike.path} is {value}. It has been near {usual}, and its limit was {limit}"
     hint = "Look at those rows of the batch." if has_rows else None
-    if not has_rows and failure.rise is not None:
-        hint = _in_words(failure.rise)
+    if not has_rows and past.rise is not None:
+        hint = _in_words(past.rise)
     return Finding(verdict="spike", cause="spike", reason=reason, hint=hint)
 
 
@@ -36,10 +36,10 @@ def _in_words(rise: Rise) -> str:
     )
 
 
-def _first_leaves(failure: Failure) -> str:
+def _first_leaves(past: Past) -> str:
     grown = [
         f"{path} since step {series['growing_since']}"
-        for path, series in failure.history.items()
+        for path, series in past.history.items()
         if series["growing_since"] is not None and "values" not in series
     ]
     return f"First to leave their trend: {', '.join(grown[:_LEAVES_NAMED])}." if grown else ""

@@ -24,7 +24,7 @@ from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explai
 from nanguard._diagnosis.budget import Budget
 from nanguard._diagnosis.tagger import Question, Targets
 from nanguard._errors import CannotReplay, LibraryReadsValues
-from nanguard._failure import Failure, Replay
+from nanguard._failure import Failure, Past, Replay
 from nanguard._inline.check import join
 from nanguard._options import Options
 from nanguard._program import boundaries, probes
@@ -39,7 +39,7 @@ INEXACT = (
 )
 
 
-def undiagnosed(failure: Failure, reason: str | None) -> Report:
+def undiagnosed(failure: Failure, past: Past, reason: str | None) -> Report:
     """The report of what was seen, with no replay."""
     report = Report(
         function=failure.function,
@@ -48,7 +48,7 @@ def undiagnosed(failure: Failure, reason: str | None) -> Report:
         arrays=failure.arrays,
         verdict="undiagnosed" if failure.assertion is None else "assertion",
         reason=failure.assertion or reason,
-        history=failure.history,
+        history=past.history,
         environment={
             "jax": jax.__version__,
             "jaxlib": jaxlib.__version__,
@@ -59,19 +59,19 @@ def undiagnosed(failure: Failure, reason: str | None) -> Report:
     )
     if failure.spike is None:
         return report
-    found = divergence.of_spike(failure.spike, failure, has_rows=False)
+    found = divergence.of_spike(failure.spike, past, has_rows=False)
     return dataclasses.replace(report, verdict="spike", cause="spike", reason=found.reason)
 
 
-def diagnose(failure: Failure, options: Options) -> tuple[Report, Sequence[Any], bool]:
+def diagnose(failure: Failure, past: Past, options: Options) -> tuple[Report, Sequence[Any], bool]:
     """The report, the operands of the operation that it blames, and whether Ctrl-C cut it short."""
     if failure.assertion is not None:
-        return undiagnosed(failure, None), [], False
-    investigation = _Investigation(failure, options, Question())
+        return undiagnosed(failure, past, None), [], False
+    investigation = _Investigation(failure, past, options, Question())
     with Budget(options.diagnose_timeout).announced(failure.function):
-        finding = divergence.reconsidered(explain(investigation.find), failure, options)
+        finding = divergence.reconsidered(explain(investigation.find), past, options)
     report = dataclasses.replace(
-        undiagnosed(investigation.failure, finding.reason),
+        undiagnosed(investigation.failure, past, finding.reason),
         origin=finding.origin,
         trail=finding.trail,
         cause=finding.cause,
@@ -104,7 +104,7 @@ def is_overflow_in_gradient(failure: Failure, options: Options) -> bool:
 
 def _look_into(failure: Failure, options: Options, question: Question) -> Finding:
     """A diagnosis that makes no report, so Ctrl-C simply stops the run."""
-    investigation = _Investigation(failure, options, question)
+    investigation = _Investigation(failure, Past(), options, question)
     finding = explain(lambda: investigation.of_outputs(failure.recover()))
     if finding.was_interrupted:
         raise KeyboardInterrupt
@@ -119,8 +119,8 @@ class _Investigation:
         tried: The what-ifs that ran.
     """
 
-    def __init__(self, failure: Failure, options: Options, question: Question) -> None:
-        self.failure, self.options, self.question = failure, options, question
+    def __init__(self, failure: Failure, past: Past, options: Options, question: Question) -> None:
+        self.failure, self.past, self.options, self.question = failure, past, options, question
         self.budget = Budget(options.diagnose_timeout)
         self.tried: list[WhatIf] = []
         self.replay: Replay | None = None
@@ -165,7 +165,7 @@ class _Investigation:
                 self.tried = [rows] if rows else []
         except KeyboardInterrupt:
             was_interrupted = True
-        found = divergence.of_spike(spike, self.failure, has_rows=bool(self.tried))
+        found = divergence.of_spike(spike, self.past, has_rows=bool(self.tried))
         return dataclasses.replace(found, was_interrupted=was_interrupted)
 
     def _of_error(self, replay: Replay) -> Finding:
@@ -261,6 +261,8 @@ class _Investigation:
         if any(what_if.finite and what_if.change == what_ifs.IN_FLOAT32 for what_if in self.tried):
             parts.append("Computing this part in float32 avoids it.")
         if self.failure.boundary is None and self.failure.arrays and self.replay:
-            parts += suggested_settings.offered(finding, self.failure, self.replay, self.options)
+            parts += suggested_settings.offered(
+                finding, self.failure, self.past, self.replay, self.options
+            )
         parts.append(None if self.replay is None or self.replay.inputs_are_exact else INEXACT)
         return " ".join(filter(None, parts))

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from nanguard._arrays import naming
 from nanguard._diagnosis.blame import Finding
-from nanguard._failure import Failure, Replay
+from nanguard._failure import Failure, Past, Replay
 from nanguard._options import Options
 from nanguard._trouble import Contained
 
 
-def offered(finding: Finding, failure: Failure, replay: Replay, options: Options) -> Iterator[str]:
+def offered(
+    finding: Finding, failure: Failure, past: Past, replay: Replay, options: Options
+) -> Iterator[str]:
     """`allow_inf` comes first, since it keeps the check for NaN."""
     paths = [array.path for array in failure.arrays]
 
@@ -20,16 +22,18 @@ def offered(finding: Finding, failure: Failure, replay: Replay, options: Options
     has_nan = any(array.nan for array in failure.arrays)
     if finding.could_be_meant and not has_nan and not any(map(naming.says_loss, paths)):
         yield f"If the Inf is meant to be there, {setting('allow_inf')}."
-    elif finding.is_given and finding.could_be_meant and _are_side_results(failure, replay):
+    elif finding.is_given and finding.could_be_meant and _are_side_results(failure, past, replay):
         yield f"If the NaN is meant to be there, {setting('ignore')}."
-    elif options.from_switch and not failure.may_have_state and _are_side_results(failure, replay):
+    elif (
+        options.from_switch and not past.may_have_state and _are_side_results(failure, past, replay)
+    ):
         yield f'To leave this function unguarded, set NANGUARD_EXCLUDE="{options.name}".'
 
 
-def _are_side_results(failure: Failure, replay: Replay) -> bool:
+def _are_side_results(failure: Failure, past: Past, replay: Replay) -> bool:
     """Whether none of the bad leaves can be a loss, a gradient or state."""
     inputs = (leaf for _, leaf in replay.inputs if hasattr(leaf, "shape"))
-    state = {(leaf.shape, str(leaf.dtype)) for leaf in inputs if failure.may_have_state}
+    state = {(leaf.shape, str(leaf.dtype)) for leaf in inputs if past.may_have_state}
     if any(
         not array.shape
         or (array.shape, array.dtype) in state
@@ -38,7 +42,7 @@ def _are_side_results(failure: Failure, replay: Replay) -> bool:
     ):
         return False
     with Contained():
-        return failure.may_have_state or not any(
+        return past.may_have_state or not any(
             op.site.differentiated for op in replay.trace().for_replay.walk()
         )
     return False

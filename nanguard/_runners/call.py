@@ -57,6 +57,9 @@ class Call(abc.ABC):
         """Waits for the device."""
         return screening.passes(self.screens)
 
+    def step(self) -> int | None:
+        return self.options.as_step(self.number)
+
     def watched_values(self) -> list[float]:
         """The scalars that `spikes=` names."""
         values = self.scalars.values(screening.read(self.screens[0]))
@@ -77,7 +80,13 @@ class Call(abc.ABC):
         leaf = dict(self.outputs()).get(spike.path)
         arrays = () if leaf is None else (statistics.summarize_leaf(spike.path, leaf),)
         recover = functools.cache(self._replay)
-        return Failure(function=self.options.name, arrays=arrays, recover=recover, spike=spike)
+        return Failure(
+            function=self.options.name,
+            step=self.step(),
+            arrays=arrays,
+            recover=recover,
+            spike=spike,
+        )
 
     @abc.abstractmethod
     def _not_finite(self) -> Failure | None: ...
@@ -144,6 +153,7 @@ class Call(abc.ABC):
 
         return Failure(
             function=self.options.name,
+            step=self.step(),
             recover=recover,
             recount=recount if is_partial else None,
             flags=sum(screening.read(screen).item(0) for screen in self.screens),

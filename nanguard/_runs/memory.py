@@ -1,11 +1,10 @@
 """What a guard remembers of earlier calls, and what that adds to a failure."""
 
-import dataclasses
 import threading
 import weakref
 from typing import Any
 
-from nanguard._failure import Failure
+from nanguard._failure import Failure, Past
 from nanguard._options import Options
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._runs import history
@@ -69,26 +68,21 @@ class RunHistory:
         leaves = self.recorder.series() if self.recorder else {}
         return history.merged(view.series(self._options.history), leaves)
 
-    def look_back(self, failure: Failure, call: Call | None) -> tuple[Failure, Snapshot | None]:
-        """The failure with its past, and a snapshot from before its onset. No `call` if traced."""
+    def look_back(self, failure: Failure, call: Call | None) -> tuple[Past, Snapshot | None]:
+        """The failure's past, and a snapshot from before its onset. No `call` if it was traced."""
         with Contained("could not look back over the run"):
             leaves = self.recorder.rises() if self.recorder else []
-            view = (
-                self.course_of(call.thread).view(self._options.as_step)
-                if call
-                else DecodedHistory([])
-            )
-            rises = view.rises(before_age=call.update_count) if call else []
-            if call and (rises or leaves or self._options.on_error == "rollback"):
+            if call is None:
+                rise = leaves[0] if leaves else None
+                return Past(history=self.history(DecodedHistory([])), rise=rise), None
+            course = self.course_of(call.thread)
+            view = course.view(self._options.as_step)
+            rises = view.rises(before_age=call.update_count)
+            if rises or leaves:
                 schedules = call.roles.schedules(lambda: call.trace(failure.recover))
-                failure = dataclasses.replace(failure, schedules=schedules)
-            rises = [x for x in rises if x.path not in failure.schedules]
-            rises += [x for x in leaves if x.path not in failure.schedules][:1]
-            rise = rises[0] if rises else None
-            failure = dataclasses.replace(failure, history=self.history(view), rise=rise)
-            if call is not None:
-                onset = min([call.update_count, *(view.age_at(x.onset) for x in rises)])
-                return failure, self.course_of(call.thread).snapshots.before(
-                    onset, call.update_count
-                )
-        return failure, None
+                rises = [x for x in rises if x.path not in schedules]
+                rises += [x for x in leaves if x.path not in schedules][:1]
+            onset = min([call.update_count, *(view.age_at(x.onset) for x in rises)])
+            past = Past(history=self.history(view), rise=rises[0] if rises else None)
+            return past, course.snapshots.before(onset, call.update_count)
+        return Past(), None

@@ -5,7 +5,7 @@ from typing import Any
 
 from nanguard._arrays import screening
 from nanguard._errors import CannotReplay
-from nanguard._failure import Failure
+from nanguard._failure import Failure, Past
 from nanguard._options import Options
 from nanguard._runners.call import Call
 from nanguard._runs.course import ScalarHistory
@@ -19,6 +19,7 @@ def roll_back(
     fn: Callable[..., Any],
     failed: Call,
     failure: Failure,
+    past: Past,
     course: ScalarHistory,
     stable: Snapshot | None,
 ) -> Any:
@@ -30,13 +31,13 @@ def roll_back(
     newest.roles.require_state()
     pairs = newest.roles.state
     held = set(pairs.values())
-    if stable is None and failure.rise is None:  # the first call of all has failed
+    if stable is None and past.rise is None:  # the first call of all has failed
         stable = course.snapshots.at(failed.update_count)
     if stable is None:
         raise CannotReplay("no snapshot is from before the onset")
     data = stable.leaves(fn, lambda path: path not in held)
     then = course.view(options.as_step).values_at(stable.update_count)
-    if failure.rise is None and _is_sound(failed, failure, data, then, pairs):
+    if past.rise is None and _is_sound(failed, failure, data, then, pairs):
         _count(course, failed.update_count, options)
         old, number = dict(failure.recover().inputs), failed.number
     else:
@@ -77,7 +78,7 @@ def _is_sound(
     Then the fault was in this call's batch, and only this call needs to be taken back.
     """
     paths = call.scalars.paths[: call.scalars.watched or None]
-    telling = then.keys() - pairs.keys() - failure.schedules
+    telling = then.keys() - pairs.keys() - call.roles.schedules(lambda: call.trace(failure.recover))
     judged = [i for i, path in enumerate(paths) if path in telling]
     with Contained(expected=Exception):  # the batches may differ in shape
         replay = failure.recover()

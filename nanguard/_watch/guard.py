@@ -16,7 +16,7 @@ from nanguard import _frameworks, _settings
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs, NumericalInstabilityException
-from nanguard._failure import Failure
+from nanguard._failure import Failure, Outcome, Past
 from nanguard._frameworks import equinox
 from nanguard._inline import pending
 from nanguard._options import Options
@@ -59,6 +59,7 @@ class Guard:
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._said: set[str] = set()
         self._health_due = 0.0
+        self._skips: dict[threading.Thread | None, int] = {}  # in a row
         self._inference = OptionInference() if options.from_switch else None
         self._waiting = None if options.lag else Waiting()
 
@@ -223,9 +224,6 @@ class Guard:
         if not passes:
             with undisturbed():
                 failure = call.failure()
-                if failure:
-                    step = self.options.as_step(call.number)
-                    failure = dataclasses.replace(failure, step=step, thread=call.thread)
                 if failure and self._inference and not failure.spike:
                     failure = self._without_what_is_meant(failure, call)
                 if failure and call.lag and self.options.stops:
@@ -248,41 +246,60 @@ class Guard:
             call.release_result()
             for later in self._backlog.get(call.thread, ()):
                 later.release_result()
-        failure, stable = self.memory.look_back(failure, call)
+        past, stable = self.memory.look_back(failure, call)
         if stable is not None and not self._sees_a_frameworks_arguments():
             step, restore = self.options.as_step(stable.number), stable.arguments
-            failure = dataclasses.replace(failure, stable=lambda: (step, restore()))
+            past = dataclasses.replace(past, stable=lambda: (step, restore()))
+        if self._inference:
+            may_have_state = self._inference.state_detector.is_possible
+            past = dataclasses.replace(past, may_have_state=may_have_state)
+        outcome = Outcome("raise" if self.options.stops else "go on")
         if self.options.restores:
             with Contained() as restoring:
-                failure = self._restore(call, failure, stable)
-            failure = dataclasses.replace(failure, why_not_skipped=restoring.reason)
+                outcome = self._restore(call, failure, past, stable)
+            if restoring.reason:
+                what = "skipped" if self.options.on_error == "skip" else "rolled back"
+                outcome = Outcome("raise", refusal=f"Not {what}: {restoring.reason}")
+            if self.options.on_error == "skip":
+                outcome = self._counted(outcome, call.thread)
         call.is_settled = True
+        self._failures += 1
         try:
-            self.respond(failure)
+            self.policy.respond(failure, past, outcome, self.options)
         except BaseException as error:
             if self.options.stops or not isinstance(error, KeyboardInterrupt):
                 backlog.note_stop(call.thread)
-                self.memory.course_of(call.thread).note_stop(stable if failure.rise else None)
+                self.memory.course_of(call.thread).note_stop(stable if past.rise else None)
                 with Contained(), undisturbed():  # if the inputs are gone, the report says so
                     call.put_back(failure.recover())
             raise
         finally:
             if self.memory.note_spike(call, failure):
-                self.policy.skips_in_a_row.pop(call.thread, None)
+                self._skips.pop(call.thread, None)
 
-    def _restore(self, call: Call, failure: Failure, stable: Snapshot | None) -> Failure:
+    def _restore(
+        self, call: Call, failure: Failure, past: Past, stable: Snapshot | None
+    ) -> Outcome:
         if self._inference and self._inference.state_detector.is_absent:
             reason = "no result has come back as an argument, so the function has no state"
             raise CannotReplay(reason)
         if self.options.on_error == "skip":
             call.result = call.skipped(failure.recover)
-            return failure
+            return Outcome("skip")
         course = self.memory.course_of(call.thread)
-        number = rollback.roll_back(self.fn, call, failure, course, stable)
+        number = rollback.roll_back(self.fn, call, failure, past, course, stable)
         unread = self._backlog.of(call.thread)
         while unread:  # they come after the failure, and have been taken back with it
             unread.pop().is_settled = True
-        return dataclasses.replace(failure, rolled_back_to=self.options.as_step(number))
+        return Outcome("rollback", to_step=self.options.as_step(number))
+
+    def _counted(self, outcome: Outcome, thread: threading.Thread | None) -> Outcome:
+        if (skips := self._skips.pop(thread, 0)) >= self.options.max_skips:
+            reason = f"max_skips={self.options.max_skips} steps in a row already were"
+            return Outcome("raise", refusal=f"Not skipped: {reason}")
+        if outcome.action == "skip":
+            self._skips[thread] = skips + 1
+        return outcome
 
     def _sees_a_frameworks_arguments(self) -> bool:
         """As the switch does, which guards the jit inside a framework's wrapper."""
@@ -311,17 +328,18 @@ class Guard:
 
     def note_healthy(self, thread: threading.Thread | None = None) -> None:
         self.policy.last_report = None
-        if self.policy.skips_in_a_row:
-            self.policy.skips_in_a_row.pop(thread, None)
+        if self._skips:
+            self._skips.pop(thread, None)
 
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
         self.memory.note_sizes(step, checked, sizes)
 
     def respond(self, failure: Failure) -> None:
         self._failures += 1
-        if failure.thread is None:  # a traced call
-            failure = self.memory.look_back(failure, None)[0]
-        self.policy.respond(failure, self.options)
+        outcome = Outcome("raise" if self.options.stops else "go on")
+        if self.options.restores:
+            outcome = self._counted(Outcome("skip"), None)
+        self.policy.respond(failure, self.memory.look_back(failure, None)[0], outcome, self.options)
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:

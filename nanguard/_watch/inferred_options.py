@@ -49,7 +49,6 @@ class OptionInference:
                     return None, options
         if not any(array.nan for array in failure.arrays):
             failure = failure.recounted()
-        failure = dataclasses.replace(failure, may_have_state=self.state_detector.is_possible)
         learnt = self._rejections.ignored(options, failure) if self._rejections else options
         if learnt is options:
             learnt = _with_inf_on_purpose(options, failure, self._were_finite)
