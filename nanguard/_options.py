@@ -18,6 +18,7 @@ from nanguard._errors import Inputs, UsageError, nearest
 from nanguard._events import emitting, files
 from nanguard._events.logs import Logger
 from nanguard._program import boundaries
+from nanguard._program.trace import Trace
 from nanguard._trouble import warn
 from nanguard.report import Report
 
@@ -118,16 +119,16 @@ class Options(Keywords):
     """The keywords after they have been checked, and where they came from.
 
     Attributes:
-        must_match: The options whose globs must each match a leaf. Globs from the environment or
-            from `enable` serve many functions, and need not match in each.
-        from_switch: Whether the global switch, and no `watch`, guards the function.
-        in_library: Whether a library made it. Then it is guarded if it `runs_user_code_or_grad`.
+        must_match: The options that must fit the function: each glob a leaf, and `state` its
+            results. Those from the environment or from `enable` serve many functions, and need not.
+        from_switch: Whether its user can set options only through the environment.
+        vet: Is shown the function's program before that is compiled, and may raise.
     """
 
     name: str = ""
     must_match: tuple[str, ...] = ()
     from_switch: bool = False
-    in_library: bool = False
+    vet: Callable[[Trace], None] | None = None
 
     @functools.cached_property
     def selection(self) -> Selection:
@@ -148,6 +149,12 @@ class Options(Keywords):
 
     def named_after(self, fn: object) -> "Options":
         return dataclasses.replace(self, name=self.name or naming.name_of(fn))
+
+    def how_to_set(self, option: str, value: int | list[str]) -> str:
+        if not self.from_switch:
+            return f"`{option}={value!r}`"
+        text = value if isinstance(value, int) else f'"{",".join(value)}"'
+        return f"NANGUARD_{option.upper()}={text}"
 
     def emit(self, event: str, message: str, **fields: Any) -> None:
         """Emit an event about the watched function."""
@@ -196,9 +203,8 @@ def parse(given: Mapping[str, Any]) -> Options:
             values[key] = declared.get("tidy", lambda value: value)(value)
         else:
             raise UsageError(f"{key}={value!r} is not valid. Use {declared['expected']}.")
-    options = Options(
-        **values, must_match=tuple(sorted(given.keys() & {"ignore", "allow_inf", "at", "spikes"}))
-    )
+    passed = sorted(given.keys() & {"ignore", "allow_inf", "at", "spikes"})
+    options = Options(**values, must_match=(*passed, "state"))
     _refuse_conflicts(options)
     return options
 

@@ -16,17 +16,14 @@ def offered(
     paths = [array.path for array in failure.arrays]
 
     def setting(option: str) -> str:
-        variable = f'set NANGUARD_{option.upper()}="{",".join(paths)}"'
-        return variable if options.from_switch else f"pass `{option}={paths!r}`"
+        return f"{'set' if options.from_switch else 'pass'} {options.how_to_set(option, paths)}"
 
     has_nan = any(array.nan for array in failure.arrays)
     if finding.could_be_meant and not has_nan and not any(map(naming.says_loss, paths)):
         yield f"If the Inf is meant to be there, {setting('allow_inf')}."
     elif finding.is_given and finding.could_be_meant and _are_side_results(failure, past, replay):
         yield f"If the NaN is meant to be there, {setting('ignore')}."
-    elif (
-        options.from_switch and not past.may_have_state and _are_side_results(failure, past, replay)
-    ):
+    elif not past.may_have_state and _are_side_results(failure, past, replay):
         yield f'To leave this function unguarded, set NANGUARD_EXCLUDE="{options.name}".'
 
 

@@ -184,7 +184,7 @@ def refuse_misfits(
     """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
     results = [path for path, _ in outputs]
     everything = results + [path for path, _ in inputs]
-    for option in sorted(set(options.must_match) - {"at"}):
+    for option in sorted(set(options.must_match) - {"at", "state"}):
         globs = getattr(options, option)
         paths = results if option == "ignore" and "inputs" not in options.at else everything
         if option == "spikes":
@@ -196,6 +196,5 @@ def refuse_misfits(
                     f"{option}={glob!r} matches no {what} of {options.name}. "
                     f"Nearest: {nearest(glob, paths)}."
                 )
-    # The switch also meets functions that have no state, such as an evaluation. Those raise.
-    if options.restores and not options.from_switch:
+    if options.restores and "state" in options.must_match:
         roles.require_state()

@@ -58,8 +58,8 @@ class FusedRunner:
         )
         self.lag = options.lag
         loses_inputs = self.signature.donates or self.lag > 0
-        # A skip hands them back; but the switch also meets functions that have no state to skip.
-        hands_back = options.on_error == "skip" and not (self.lag or options.from_switch)
+        # A skip hands them back, provided that the function has a state.
+        hands_back = options.on_error == "skip" and "state" in options.must_match and not self.lag
         self.keeps = loses_inputs and options.keep_inputs is not False and not hands_back
         self.tape = Tape(lag=self.lag, rewinds=True, on_device=options.keep_inputs is True)
         self.reruns: dict[fusing.Plan, Callable[..., Any] | None] = {}

@@ -63,12 +63,15 @@ class FusedCall(Call):
         self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
         self.scalars, self.roles = self.plan.scalars, self.plan.roles
         self.skips_itself, self.lag = self.plan.held_back is not None, runner.lag
-        if self.skips_itself and self.options.from_switch and self.plan not in runner.reruns:
-            self.lag = 0  # it may show an Inf on purpose, and a late skip cannot be taken back
+
+    @property
+    def is_first_of_its_signature(self) -> bool:
+        """Holds until `prepare`."""
+        return self.plan not in self.runner.reruns
 
     def prepare(self) -> None:
         runner, plan = self.runner, self.plan
-        if plan not in runner.reruns and self.arguments:
+        if self.is_first_of_its_signature and self.arguments:
             runner.learn_to_rerun(plan, self.arguments, self.limits)
         if self.entry is not None:
             runner.tape.link(self.entry, self.results(), self.screens, self._rerun())

@@ -23,10 +23,6 @@ from nanguard._runners.signature import Signature
 from nanguard._trouble import was_raised_here
 
 
-class OnlyAHelper(Exception):
-    """A library's jit turned out to be its own business. Nothing has run."""
-
-
 @dataclasses.dataclass(eq=False)
 class Plan:
     """What the guard knows of the program for one signature.
@@ -84,13 +80,14 @@ class Fusion:
         except Exception as error:
             self.may_be_at_fault = was_raised_here(error)
             raise
-        if options.in_library and not trace.runs_user_code_or_grad:
-            raise OnlyAHelper
+        if options.vet:
+            options.vet(trace)
         self.may_be_at_fault = True
         step = GuardedProgram(trace, self._signature.flatten(args, kwargs), options)
         step.run(functools.partial(run, *args, **kwargs), result_tree)
         # A later signature may lack a leaf that a glob names.
-        lenient = dataclasses.replace(options, must_match=())
+        later = tuple(name for name in options.must_match if name == "state")
+        lenient = dataclasses.replace(options, must_match=later)
         refuse_misfits(
             lenient if self.plans else options, step.roles, step.inputs(), step.visible_outputs()
         )

@@ -18,9 +18,10 @@ from nanguard._errors import UsageError
 from nanguard._inline import enclosure, pending
 from nanguard._options import Options
 from nanguard._program import capture, source_lines
-from nanguard._runners.fusing import OnlyAHelper
 from nanguard._runners.plain import Precompiled
 from nanguard._switch import transforms
+from nanguard._switch.guard import OnlyAHelper, SwitchGuard
+from nanguard._switch.owners import Owner, caller, owner_of
 from nanguard._trouble import hide_frames
 from nanguard._watch import api, guard
 from nanguard._watch.wrapper import Watched, Wrapper
@@ -111,7 +112,7 @@ def _replace_jax() -> None:
         is_jax = namespace.get("__name__") in ("jax", "jax.lax")
         for name, old in list(namespace.items()):
             new = _STAND_INS.get(id(old))
-            if new is None and not is_jax and (maker := _maker_of(old)):
+            if new is None and not is_jax and (maker := _maker_of(old)) != "jax":
                 new = _Switched(old, in_library=maker == "library")
             if new is not None:
                 namespace[name] = new
@@ -131,15 +132,12 @@ def _is_module(module: Any) -> bool:
     return issubclass(type(module), type(sys))  # `isinstance` could wake a lazy module
 
 
-def _maker_of(value: Any) -> str | None:
-    """For a jit that exists already: "user" or "library". None for JAX's own, and for all else."""
+def _maker_of(value: Any) -> Owner:
+    """For a jit that exists already. Any other value counts as JAX's own, and is left alone."""
     may_be_jit = jits.is_jitted(value) or jits.is_pmapped(value) or _frameworks.may_wrap(value)
     if not (may_be_jit and capture.is_compiled(value)) or _holds_watch(value):
-        return None
-    file = naming.globals_of(value).get("__file__") or "<stdin>"
-    if source_lines.is_jax_file(file):
-        return None
-    return "library" if source_lines.is_installed_file(file) else "user"
+        return "jax"
+    return owner_of(naming.globals_of(value).get("__file__") or "<stdin>")
 
 
 def _holds_watch(fn: Any) -> bool:
@@ -152,25 +150,13 @@ def _stand_in(transform: Callable[..., Any]) -> Callable[..., Any]:
         if not args and "fun" not in kwargs:
             return functools.partial(stand_in, **kwargs)
         compiled = transform(*args, **kwargs)
-        maker = _asked_by() if _replaced and not _holds_watch(compiled) else None
-        return _Switched(compiled, in_library=maker == "library") if maker else compiled
+        if not _replaced or _holds_watch(compiled):
+            return compiled
+        frame = caller(sys._getframe(1), _frameworks.jits_for_its_caller)
+        maker = owner_of(frame.f_code.co_filename, frame.f_globals.get("__name__", ""))
+        return compiled if maker == "jax" else _Switched(compiled, in_library=maker == "library")
 
     return stand_in
-
-
-def _asked_by() -> str | None:
-    """Who is calling `jax.jit`: "user", "library", or None for JAX itself."""
-    frame = sys._getframe(2)
-    while frame.f_back and _frameworks.jits_for_its_caller(frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
-    if not source_lines.is_installed_file(file):
-        return "user"
-    if source_lines.is_jax_file(file):
-        return None
-    main = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "")
-    is_program = module.partition(".")[0] in (main.partition(".")[0], "__main__")
-    return "user" if is_program else "library"
 
 
 def _is_on() -> bool:
@@ -221,8 +207,7 @@ class _Switched(Wrapper):
         self._setup, self._guard = setup, None
         if setup.covers(naming.name_of(fn)):
             in_library = self._in_library and not setup.only  # else the user has named it
-            options = dataclasses.replace(setup.options.named_after(fn), in_library=in_library)
-            self._guard = guard.Guard(fn, options)
+            self._guard = SwitchGuard(fn, setup.options.named_after(fn), in_library=in_library)
             self._guard.calls = calls
 
     def _guarding(self, compiled: Precompiled) -> Callable[..., Any]:

@@ -14,10 +14,11 @@ from jax import lax
 
 from nanguard import _frameworks
 from nanguard._arrays import naming
+from nanguard._errors import Inputs
 from nanguard._options import Options
-from nanguard._program import source_lines
+from nanguard._switch.guard import SwitchGuard
+from nanguard._switch.owners import caller, owner_of
 from nanguard._trouble import hides_frames
-from nanguard._watch.guard import Guard
 
 # These call a function at once. The number is its place among their arguments.
 CALLERS: dict[Any, int] = {
@@ -37,7 +38,7 @@ _FUNCTIONS_NAMED = 3
 
 # People write `jax.grad(f)(x)` anew in every iteration. So these go by where it is written, and by
 # the code that it is given: a name would make one of all lambdas.
-guards: dict[Hashable, Guard] = {}
+guards: dict[Hashable, SwitchGuard] = {}
 
 
 def stand_ins(options_for: OptionsFor) -> dict[int, Callable[..., Any]]:
@@ -52,19 +53,15 @@ def _caller(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
     @functools.wraps(real)
     def call(*args: Any, **kwargs: Any) -> Any:
         frame = sys._getframe(2)
-        caller, position = frame.f_code.co_filename, CALLERS[real]
-        in_library = source_lines.is_installed_file(caller)
+        owner, position = owner_of(frame.f_code.co_filename), CALLERS[real]
         # A library's `while_loop` is a solver or a search, which deals with NaN itself.
-        is_passed_over = in_library and (
-            real.__name__ != "scan" or source_lines.is_jax_file(caller)
-        )
+        is_passed_over = owner == "jax" or (owner == "library" and real.__name__ != "scan")
         bodies = _functions_among(args[position : position + 1 + (real is _COND)], kwargs)
         if is_passed_over or not bodies:
             return real(*args, **kwargs)
         names = " or ".join(map(naming.name_of, bodies[:_FUNCTIONS_NAMED]))
         options = options_for(f"{real.__name__}({names})")
-        options = options and dataclasses.replace(options, in_library=in_library)
-        return _call(real, _key(frame, bodies), options, args, kwargs)
+        return _call(real, _key(frame, bodies), options, (args, kwargs), owner == "library")
 
     return call
 
@@ -75,21 +72,17 @@ def _functions_among(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return list(filter(callable, itertools.chain(*lists)))
 
 
-def _key(caller: FrameType, functions: Sequence[Any]) -> Hashable:
+def _key(frame: FrameType, functions: Sequence[Any]) -> Hashable:
     codes = (getattr(inspect.unwrap(fn), "__code__", None) for fn in functions)
-    return caller.f_code.co_filename, caller.f_lineno, *codes
+    return frame.f_code.co_filename, frame.f_lineno, *codes
 
 
 def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
     @functools.wraps(real)
     def transform(*args: Any, **kwargs: Any) -> Any:
         bare = real(*args, **kwargs)
-        frame = sys._getframe(1)
-        while frame.f_back and _frameworks.transforms_for_its_caller(
-            frame.f_globals.get("__name__", "")
-        ):
-            frame = frame.f_back
-        if source_lines.is_installed_file(frame.f_code.co_filename):
+        frame = caller(sys._getframe(1), _frameworks.transforms_for_its_caller)
+        if owner_of(frame.f_code.co_filename) != "user":
             return bare
         name = f"{real.__name__}({naming.name_of(args[0] if args else bare)})"
         key = _key(frame, args[:1] or [bare])
@@ -97,7 +90,7 @@ def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
         @hides_frames
         @functools.wraps(bare)
         def transformed(*args: Any, **kwargs: Any) -> Any:
-            return _call(bare, key, options_for(name), args, kwargs)
+            return _call(bare, key, options_for(name), (args, kwargs), False)
 
         return transformed
 
@@ -105,8 +98,9 @@ def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
 
 
 def _call(
-    fn: Any, key: Hashable, options: Options | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    fn: Any, key: Hashable, options: Options | None, arguments: Inputs, in_library: bool
 ) -> Any:
+    args, kwargs = arguments
     if options is None:
         return fn(*args, **kwargs)
     if (key := (options.name, key)) not in guards:
@@ -114,7 +108,8 @@ def _call(
         on_error = "raise" if options.restores else options.on_error
         changes: Any = {"keep_inputs": False, "lag": 0, "at": (), "history": 0, "state": None}
         changes |= {"keep_stable": False}
-        guards[key] = Guard(fn, dataclasses.replace(options, on_error=on_error, **changes))
+        options = dataclasses.replace(options, on_error=on_error, **changes)
+        guards[key] = SwitchGuard(fn, options, in_library=in_library)
     guard = guards[key].for_function(fn)
     try:
         return guard(args, kwargs)

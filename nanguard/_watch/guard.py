@@ -1,7 +1,6 @@
 """The loop around each call: run, read the screen (now or late), and pass a failure on."""
 
 import collections
-import copy
 import dataclasses
 import functools
 import math
@@ -15,7 +14,7 @@ import jax
 from nanguard import _frameworks, _settings
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
-from nanguard._errors import CannotReplay, Inputs, NumericalInstabilityException
+from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._failure import Failure, Outcome, Past
 from nanguard._frameworks import equinox
 from nanguard._inline import pending
@@ -32,7 +31,6 @@ from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
 from nanguard._watch import backlog, equinox_errors, guilty_line, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
-from nanguard._watch.inferred_options import OptionInference
 from nanguard._watch.policy import Policy
 from nanguard._watch.waiting import Waiting, advice
 
@@ -60,7 +58,6 @@ class Guard:
         self._said: set[str] = set()
         self._health_due = 0.0
         self._skips: dict[threading.Thread | None, int] = {}  # in a row
-        self._inference = OptionInference() if options.from_switch else None
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -93,12 +90,6 @@ class Guard:
         finally:
             if interrupts.postponed:
                 interrupts.send_soon()
-
-    def for_function(self, fn: Callable[..., Any]) -> "Guard":
-        """A guard that goes on from this one, for a function that is made anew for each call."""
-        guard = copy.copy(self)
-        guard.fn, guard._runners = fn, {}
-        return guard
 
     def clear_cache(self) -> None:
         if isinstance(runner := self._runners.pop(False, None), FusedRunner):
@@ -162,13 +153,7 @@ class Guard:
             )
             if snapshot:
                 snapshot.name_after(call)
-            if self._inference:
-                self._inference.note_call(call)
-            call.prepare()
-            # What a library's `scan` runs is looked into only if it fails.
-            is_sure = not self.options.in_library or isinstance(call, FusedCall)
-            if "started" not in self._said and is_sure:
-                self.start(call.checked)
+            self._admit(call)
             if call.lag or self._backlog:
                 catch_up(self._queue(call), call.lag, self._settle)
             else:
@@ -180,6 +165,11 @@ class Guard:
             course.newest = None
         result, call.result = call.result, None
         return result
+
+    def _admit(self, call: Call) -> None:
+        call.prepare()
+        if "started" not in self._said:
+            self.start(call.checked)
 
     def _queue(self, call: Call) -> collections.deque[Call]:
         unread = self._backlog.of(call.thread)
@@ -223,9 +213,7 @@ class Guard:
         self.memory.note(call, passes=passes)
         if not passes:
             with undisturbed():
-                failure = call.failure()
-                if failure and self._inference and not failure.spike:
-                    failure = self._without_what_is_meant(failure, call)
+                failure = self._failure_of(call)
                 if failure and call.lag and self.options.stops:
                     pending.drain_earlier(call.thread, call.order)  # the cause may be in those
                     if backlog.follows_from_a_stop(call, failure):
@@ -234,25 +222,32 @@ class Guard:
                 if failure:
                     self._fail(call, failure)
                     return
-        elif self._inference:
-            self._inference.note_healthy(call)
+        else:
+            self._note_finite(call)
         call.is_settled = True
         self.note_healthy(call.thread)
         if start > self._health_due:
             self._report_health(call)
+
+    def _note_finite(self, call: Call) -> None:
+        pass
+
+    def _failure_of(self, call: Call) -> Failure | None:
+        return call.failure()
+
+    def _look_back(self, failure: Failure, call: Call) -> tuple[Past, Snapshot | None]:
+        past, stable = self.memory.look_back(failure, call)
+        if stable is not None and not self._sees_a_frameworks_arguments():
+            step, restore = self.options.as_step(stable.number), stable.arguments
+            past = dataclasses.replace(past, stable=lambda: (step, restore()))
+        return past, stable
 
     def _fail(self, call: Call, failure: Failure) -> None:
         if self.options.stops:
             call.release_result()
             for later in self._backlog.get(call.thread, ()):
                 later.release_result()
-        past, stable = self.memory.look_back(failure, call)
-        if stable is not None and not self._sees_a_frameworks_arguments():
-            step, restore = self.options.as_step(stable.number), stable.arguments
-            past = dataclasses.replace(past, stable=lambda: (step, restore()))
-        if self._inference:
-            may_have_state = self._inference.state_detector.is_possible
-            past = dataclasses.replace(past, may_have_state=may_have_state)
+        past, stable = self._look_back(failure, call)
         outcome = Outcome("raise" if self.options.stops else "go on")
         if self.options.restores:
             with Contained() as restoring:
@@ -280,9 +275,6 @@ class Guard:
     def _restore(
         self, call: Call, failure: Failure, past: Past, stable: Snapshot | None
     ) -> Outcome:
-        if self._inference and self._inference.state_detector.is_absent:
-            reason = "no result has come back as an argument, so the function has no state"
-            raise CannotReplay(reason)
         if self.options.on_error == "skip":
             call.result = call.skipped(failure.recover)
             return Outcome("skip")
@@ -303,27 +295,15 @@ class Guard:
 
     def _sees_a_frameworks_arguments(self) -> bool:
         """As the switch does, which guards the jit inside a framework's wrapper."""
-        is_switched = self.options.from_switch and jits.is_jitted(self.fn)
-        return is_switched and _frameworks.adapter_for(jits.function_of(self.fn)) is not None
-
-    def _without_what_is_meant(self, failure: Failure, call: Call) -> Failure | None:
-        assert self._inference is not None
-        remaining, learnt = self._inference.review(failure, call, self.options)
-        if learnt is not self.options:
-            self.options = learnt
-            self._runners.clear()
-        return remaining
+        return jits.is_jitted(self.fn) and bool(_frameworks.adapter_for(jits.function_of(self.fn)))
 
     # What the callbacks of a traced call need too
 
-    def start(self, checked: LeafTypes) -> None:
+    def start(self, checked: LeafTypes, level: str = "info") -> None:
         if "started" not in self._said:
             self._said.add("started")
-            name = self.options.name
-            # Nothing in the code shows that the switch is on, so its line must be seen.
-            level = "warning" if self.options.from_switch and name not in started else "info"
-            started.add(name)
-            message = f"Guarding {name}: {len(checked)} float leaves."
+            started.add(self.options.name)
+            message = f"Guarding {self.options.name}: {len(checked)} float leaves."
             self.options.emit("nanguard.started", message, level=level, leaves=len(checked))
 
     def note_healthy(self, thread: threading.Thread | None = None) -> None:

@@ -45,8 +45,7 @@ class Waiting:
 
 
 def advice(share: float, options: Options) -> str:
-    option = "NANGUARD_LAG=1" if options.from_switch else "lag=1"
     return (
         f"Waiting for each step of {options.name} may be costing {share:.0%} of this run's time. "
-        f"With {option} the host works on while the device does."
+        f"With {options.how_to_set('lag', 1)} the host works on while the device does."
     )

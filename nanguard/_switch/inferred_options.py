@@ -43,10 +43,6 @@ class OptionInference:
         self, failure: Failure, call: Call, options: Options
     ) -> tuple[Failure | None, Options]:
         """The failure without what is meant, if anything is left; and the options from now on."""
-        if options.in_library:
-            with Contained():
-                if not failure.recover().trace().runs_user_code_or_grad:
-                    return None, options
         if not any(array.nan for array in failure.arrays):
             failure = failure.recounted()
         learnt = self._rejections.ignored(options, failure) if self._rejections else options

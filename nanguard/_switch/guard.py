@@ -1,0 +1,82 @@
+"""The guard of a function that nobody chose to watch, with all that it is exempt from."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+from nanguard._errors import CannotReplay
+from nanguard._failure import Failure, Outcome, Past
+from nanguard._options import Options
+from nanguard._program.trace import Trace
+from nanguard._runners.call import Call, LeafTypes
+from nanguard._runners.fused_call import FusedCall
+from nanguard._runs.snapshots import Snapshot
+from nanguard._switch.inferred_options import OptionInference
+from nanguard._trouble import Contained
+from nanguard._watch import guard
+
+
+class OnlyAHelper(Exception):
+    """A library's jit turned out to be its own business. Nothing has run."""
+
+
+def _refuse_helpers(trace: Trace) -> None:
+    if not trace.runs_user_code_or_grad:
+        raise OnlyAHelper
+
+
+class SwitchGuard(guard.Guard):
+    """Passes over a library's own helpers, and over NaN or Inf that turns out to be meant."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options, *, in_library: bool) -> None:
+        vet = _refuse_helpers if in_library else None
+        super().__init__(fn, dataclasses.replace(options, vet=vet))
+        self._in_library, self._inference = in_library, OptionInference()
+
+    def for_function(self, fn: Callable[..., Any]) -> Self:
+        """A guard that goes on from this one, for a function that is made anew for each call."""
+        successor = copy.copy(self)
+        successor.fn, successor._runners = fn, {}
+        return successor
+
+    def start(self, checked: LeafTypes, level: str = "info") -> None:
+        # Nothing in the code shows that the switch is on, so its line must be seen.
+        super().start(checked, level if self.options.name in guard.started else "warning")
+
+    def _admit(self, call: Call) -> None:
+        self._inference.note_call(call)
+        if isinstance(call, FusedCall) and call.skips_itself and call.is_first_of_its_signature:
+            call.lag = 0  # it may show an Inf on purpose, and a late skip cannot be taken back
+        if self._in_library and not isinstance(call, FusedCall):
+            call.prepare()  # whether a library's `scan` is guarded shows only when it fails
+        else:
+            super()._admit(call)
+
+    def _note_finite(self, call: Call) -> None:
+        self._inference.note_healthy(call)
+
+    def _failure_of(self, call: Call) -> Failure | None:
+        if (failure := call.failure()) is None or failure.spike:
+            return failure
+        with Contained():
+            if self._in_library and not call.trace(failure.recover).runs_user_code_or_grad:
+                return None
+        remaining, learnt = self._inference.review(failure, call, self.options)
+        if learnt is not self.options:
+            self.options = learnt
+            self._runners.clear()
+        return remaining
+
+    def _look_back(self, failure: Failure, call: Call) -> tuple[Past, Snapshot | None]:
+        past, stable = super()._look_back(failure, call)
+        may_have_state = self._inference.state_detector.is_possible
+        return dataclasses.replace(past, may_have_state=may_have_state), stable
+
+    def _restore(
+        self, call: Call, failure: Failure, past: Past, stable: Snapshot | None
+    ) -> Outcome:
+        if self._inference.state_detector.is_absent:
+            reason = "no result has come back as an argument, so the function has no state"
+            raise CannotReplay(reason)
+        return super()._restore(call, failure, past, stable)
