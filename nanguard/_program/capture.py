@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,9 +20,14 @@ from nanguard._program.trace import Trace
 from nanguard._trouble import brief
 
 
-def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
-    """Run the function's Python on tracers in place of `traced_inputs(fn, arguments)`."""
-    inputs, paths = dict(traced_inputs(fn, arguments)), list[str]()
+def trace_call(
+    fn: Callable[..., Any], arguments: Inputs, inputs: Mapping[str, Any]
+) -> tuple[jax.stages.Traced, list[str]]:
+    """Run the function's Python with tracers in place of the `inputs`, which are named by path.
+
+    Also gives the paths of the program's outputs: the arrays that the call returned or changed.
+    """
+    paths: list[str] = []
 
     def flat(*values: Any) -> list[Any]:
         traced = naming.with_argument_leaves(fn, *arguments, dict(zip(inputs, values, strict=True)))
@@ -33,10 +38,19 @@ def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
         paths.extend(arrays)
         return list(arrays.values())
 
+    flat.__name__ = getattr(fn, "__name__", flat.__name__)
+    with jax.disable_jit(False):
+        return jits.plain_jit(flat).trace(*inputs.values()), paths
+
+
+def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
+    """The program of one call, from `traced_inputs(fn, arguments)`. It leaves no tracer behind."""
+    inputs = dict(traced_inputs(fn, arguments))
     leaks = Leaks([fn, *naming.flatten(arguments)[0]])
     try:
-        with jax.disable_jit(False), emitting.muted():
-            jaxpr = jits.traced_jaxpr(jits.plain_jit(flat).trace(*inputs.values()))
+        with emitting.muted():
+            traced, paths = trace_call(fn, arguments, inputs)
+            jaxpr = jits.traced_jaxpr(traced)
     except Exception as error:
         kind = LibraryReadsValues if _is_a_librarys_read(error) else CannotReplay
         raise kind(f"JAX cannot trace the function ({brief(error)})") from error

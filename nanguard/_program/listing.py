@@ -12,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 from nanguard._arrays import naming
 from nanguard._compat import jaxprs, jits
 from nanguard._errors import UsageError
+from nanguard._program import capture
 
 Destination = str | os.PathLike[str] | IO[str] | None
 
@@ -74,15 +75,7 @@ def _traced(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any
         return _traced(fn.trace(*args, **kwargs), (), {})
     # Leaves that are no arrays, such as a flag or an activation function, stay as they are.
     inputs = {p: x for p, x in naming.argument_leaves(fn, args, kwargs) if _is_input(x)}
-
-    def flat(*values: Any) -> list[Any]:
-        traced = naming.with_argument_leaves(
-            fn, args, kwargs, dict(zip(inputs, values, strict=True))
-        )
-        return list(filter(_is_input, jax.tree.leaves(fn(*traced[0], **traced[1]))))
-
-    flat.__name__ = getattr(fn, "__name__", flat.__name__)
-    return jits.plain_jit(flat).trace(*inputs.values()), list(inputs)
+    return capture.trace_call(fn, (args, kwargs), inputs)[0], list(inputs)
 
 
 def _is_input(leaf: Any) -> bool:

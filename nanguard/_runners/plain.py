@@ -1,10 +1,8 @@
 """Runs any callable as it is, and screens what it returns or changes afterwards."""
 
 import collections
-import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -19,8 +17,6 @@ from nanguard._arrays.predicates import (
     hides_arrays,
     is_deleted,
     is_on_device,
-    overflows_on_its_way_in,
-    read_refs,
 )
 from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._compat import jits
@@ -31,10 +27,11 @@ from nanguard._inline.check import Received
 from nanguard._inline.enclosure import Enclosure
 from nanguard._options import Options
 from nanguard._program import capture, leaks, probes
-from nanguard._program.trace import Trace
 from nanguard._roles import Roles
 from nanguard._runners import saved, staged
 from nanguard._runners.call import Call, Settle, refuse_misfits
+from nanguard._runners.precompiled import Precompiled
+from nanguard._runners.retracing import replay_of
 from nanguard._runners.tape import Entry, Tape
 from nanguard._trouble import Contained
 
@@ -42,37 +39,6 @@ from nanguard._trouble import Contained
 # first state that has to move to other devices is copied, not donated.
 _CALLS_TO_LEARN = 2
 _MOST_SIGNATURES = 64
-
-WATCH_OUTSIDE = "Put watch outside the outermost jit"
-
-
-class Precompiled:
-    """A step that was compiled ahead of time. Tracing it traces the jit that it came from."""
-
-    def __init__(
-        self, compiled: Any, jitted: Any, with_statics: Callable[[Inputs], Inputs], is_pure: bool
-    ) -> None:
-        self._compiled, self._jitted, self._with_statics = compiled, jitted, with_statics
-        self.__qualname__ = naming.name_of(jitted)
-        # Whether running it again changes nothing: no framework's objects, no Refs, no prints.
-        self.is_pure = is_pure
-        with Contained(expected=ValueError):  # without a signature, leaves are named `args[0]`
-            self.__signature__ = _without_statics(inspect.signature(jitted), with_statics)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if jits.is_top_level():
-            return self._compiled(*args, **kwargs)
-        args, kwargs = self._with_statics((args, kwargs))
-        return self._jitted(*args, **kwargs)
-
-
-def _without_statics(
-    signature: inspect.Signature, with_statics: Callable[[Inputs], Inputs]
-) -> inspect.Signature:
-    parameters, marker = list(signature.parameters.values()), object()
-    placed = with_statics(((marker,) * len(parameters), {}))[0]
-    kept = [p for p, x in zip(parameters, placed, strict=False) if x is marker]
-    return signature.replace(parameters=kept)
 
 
 class PlainRunner:
@@ -293,59 +259,3 @@ class PlainCall(Call):
         named = naming.argument_leaves(self.fn, *arguments)
         leaves = [copy_of(replacements.get(path, leaf)) for path, leaf in named]  # to be donated
         return screening.joined(_rerun(self.runner, self.limits, self.tree, leaves)[1])
-
-
-def replay_of(fn: Callable[..., Any], arguments: Inputs, inputs_are_exact: bool = True) -> Replay:
-    """A plain function has no program until it is traced, which runs its Python once more."""
-
-    outcome: list[Trace | CannotReplay] = []
-
-    def trace() -> Trace:
-        if not outcome:
-            try:
-                outcome.append(_traced(fn, arguments))
-            except CannotReplay as error:
-                outcome.append(type(error)(str(error)))  # without the frames, and their arrays
-        if isinstance(found := outcome[0], CannotReplay):
-            raise copy.copy(found)
-        return found
-
-    inputs = read_refs(capture.traced_inputs(fn, arguments))
-    return Replay(
-        fn=fn, load=lambda: (inputs, arguments), trace=trace, inputs_are_exact=inputs_are_exact
-    )
-
-
-def _capture_plain(fn: Callable[..., Any], arguments: Inputs) -> Trace:
-    """Raises where tracing the function would give another computation than calling it did."""
-    roots = [fn, arguments]
-    if leaks.reads_an_iterator(roots):
-        raise CannotReplay(
-            "the function reads an iterator, so a replay would see the next item. "
-            "Pass the batch as an argument"
-        )
-    for path, leaf in capture.traced_inputs(fn, arguments):
-        if overflows_on_its_way_in(leaf):
-            raise CannotReplay(
-                f"{path} holds numbers that are too large for float32. JAX makes Inf of them, but "
-                "numpy does not, and a replay cannot tell which of the two the function uses"
-            )
-    generators = leaks.random_states(roots)
-    trace = capture.capture(fn, arguments)
-    if generators != leaks.random_states(roots):
-        raise CannotReplay(
-            "the function draws random numbers on the host, so a replay would see others. "
-            "Pass them as an argument"
-        )
-    return trace
-
-
-def _traced(fn: Callable[..., Any], arguments: Inputs) -> Trace:
-    trace = (capture.capture if capture.is_compiled(fn) else _capture_plain)(fn, arguments)
-    trace.compiled |= isinstance(fn, Precompiled)
-    if trace.captured_refs:
-        raise CannotReplay("the function has changed a Ref that is not one of its arguments")
-    if any(isinstance(const, jax.core.Tracer) for const in trace.jaxpr.consts):
-        reason = "the function reads traced values that are not its arguments"
-        raise CannotReplay(f"{reason}. {WATCH_OUTSIDE}")
-    return trace

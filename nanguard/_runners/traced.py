@@ -27,7 +27,7 @@ from nanguard._options import Options
 from nanguard._program import capture, ir, probes
 from nanguard._program.trace import holds
 from nanguard._roles import Roles
-from nanguard._runners import plain, staged
+from nanguard._runners import retracing, staged
 from nanguard._runners.call import LeafTypes, refuse_misfits
 
 
@@ -111,14 +111,14 @@ def _say_what_differs(
         listener.warn_once(
             "check_raises",
             f"{options.name} runs inside another trace, and has a check in a jit or loop of its "
-            f"own. That check raises, whatever on_error says. {plain.WATCH_OUTSIDE}.",
+            f"own. That check raises, whatever on_error says. {retracing.WATCH_OUTSIDE}.",
         )
     if options.spikes or options.keeps_stable:
         listener.warn_once(
             "no_history",
             f"{options.name} runs inside another trace, so it has no earlier steps to go by. It "
             "sees no spike, keeps no stable state, and skips in place of a rollback. "
-            f"{plain.WATCH_OUTSIDE}.",
+            f"{retracing.WATCH_OUTSIDE}.",
         )
     if options.via == "checkify" and (options.history or not options.stops):
         listener.warn_once(
@@ -202,8 +202,8 @@ class _Sender:
     def _replay(self, arguments: Inputs, is_whole: bool) -> Replay:
         if not is_whole:
             reason = "the check ran inside a program on several devices"
-            raise CannotReplay(f"{reason}. {plain.WATCH_OUTSIDE}")
-        return plain.replay_of(self.fn, arguments)
+            raise CannotReplay(f"{reason}. {retracing.WATCH_OUTSIDE}")
+        return retracing.replay_of(self.fn, arguments)
 
     def _step(self, sent: jax.Array | None, arguments: Inputs) -> int | None:
         if sent is not None or self.fixed_step is None:
@@ -220,7 +220,7 @@ class _Sender:
             self.listener.warn_once(
                 "no_history",
                 f"history= is not kept for {self.options.name} under vmap, or inside a program on "
-                f"several devices. {plain.WATCH_OUTSIDE}.",
+                f"several devices. {retracing.WATCH_OUTSIDE}.",
             )
 
     def _count_skips(self, inputs: naming.NamedLeaves) -> None:

@@ -18,7 +18,7 @@ from nanguard._errors import UsageError
 from nanguard._inline import enclosure, pending
 from nanguard._options import Options
 from nanguard._program import capture, source_lines
-from nanguard._runners.plain import Precompiled
+from nanguard._runners.precompiled import Precompiled
 from nanguard._switch import transforms
 from nanguard._switch.guard import OnlyAHelper, SwitchGuard
 from nanguard._switch.owners import Owner, caller, owner_of

@@ -5,7 +5,7 @@ from typing import Any
 
 from nanguard._compat import jits
 from nanguard._errors import Inputs
-from nanguard._runners.plain import Precompiled
+from nanguard._runners.precompiled import Precompiled
 from nanguard._runners.signature import Signature
 
 Guarding = Callable[[Precompiled], Callable[..., Any]]

@@ -10,7 +10,7 @@ from nanguard._arrays.predicates import is_deleted
 from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._failure import Failure
 from nanguard._inline import pending
-from nanguard._runners.plain import replay_of
+from nanguard._runners.retracing import replay_of
 from nanguard._trouble import Contained
 
 if TYPE_CHECKING:

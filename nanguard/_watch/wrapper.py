@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from nanguard._compat import jits
 from nanguard._inline import pending
 from nanguard._options import Options
-from nanguard._runners.plain import Precompiled
+from nanguard._runners.precompiled import Precompiled
 from nanguard._trouble import hide_frames
 from nanguard._watch import one_call
 from nanguard._watch.ahead_of_time import Stage
