@@ -16,6 +16,8 @@ EXTRAS_test := html,prometheus,remote,replay,tensorboard,wandb
 UV := .venvs/uv/bin/uv
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get
 BIN := .venvs/$(JAX)/bin
+# Where Python may not write bytecode, each of the tests' subprocesses would compile JAX again.
+INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python
 
 # pyenv hides the versions that are not selected; ask it where this one is. Otherwise uv finds or
 # downloads it.
@@ -78,8 +80,8 @@ $(BIN)/python: | $(UV)
 	$(UV) venv --quiet --python $(INTERPRETER) .venvs/$(JAX)
 
 .venvs/$(JAX)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(UV) pip install --quiet --python $(BIN)/python --editable '.[$(EXTRAS_$*)]' --group $* \
+	$(INSTALL) --editable '.[$(EXTRAS_$*)]' --group $* \
 		--constraint constraints.txt --build-constraint constraints.txt
-	$(if $(UPGRADE_$(JAX)),$(UV) pip install --quiet --python $(BIN)/python \
+	$(if $(UPGRADE_$(JAX)),$(INSTALL) \
 		$(foreach name,$(UPGRADE_$(JAX)),--upgrade-package $(name) $(name)))
 	touch $@
