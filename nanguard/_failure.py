@@ -59,13 +59,17 @@ class Replay:
 
 
 class Rise(NamedTuple):
-    """A scalar or a leaf that ran away: its size before the `onset`, and at the `last_step`."""
+    """A scalar or a leaf that ran away: its size before the `onset`, and at the `last_step`.
+
+    `update_count` says how many updates the state had been through at the onset.
+    """
 
     path: str
     onset: int
     before: float
     last_step: int
     after: float
+    update_count: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

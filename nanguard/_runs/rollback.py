@@ -36,7 +36,9 @@ def roll_back(
     if stable is None:
         raise CannotReplay("no snapshot is from before the onset")
     data = stable.leaves(fn, lambda path: path not in held)
-    then = course.view(options.as_step).values_at(stable.update_count)
+    columns = course.series.columns(options.as_step)
+    earlier = (x.before(stable.update_count + 1) for x in columns)
+    then = {x.path: x.values[-1] for x in earlier if stable.update_count in x.update_counts}
     if past.rise is None and _is_sound(failed, failure, data, then, pairs):
         _count(course, failed.update_count, options)
         old, number = dict(failure.recover().inputs), failed.number

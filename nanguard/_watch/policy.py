@@ -15,7 +15,7 @@ from nanguard._failure import Failure, Outcome, Past
 from nanguard._frameworks import equinox
 from nanguard._options import Options
 from nanguard._render import text
-from nanguard._runs import history
+from nanguard._runs import series
 from nanguard._trouble import Contained
 from nanguard._watch.repeats import Repeats
 from nanguard.report import Report
@@ -94,7 +94,7 @@ class Policy:
         self.repeats.drain()
         self.last_report, message = report, text.one_line(report)
         bundle = None if operands is None else writer.save(failure, past, options, report, operands)
-        fields = report.to_dict() | {"history": history.for_a_log(report.history), "bundle": bundle}
+        fields = report.to_dict() | {"history": series.for_a_log(report.history), "bundle": bundle}
         if outcome.action == "rollback":
             fields["to_step"] = outcome.to_step
             message += f". Rolled back to the state of step {outcome.to_step}."
