@@ -4,7 +4,6 @@
 structure, and `data_flow` reads the program, for the questions that structure cannot settle.
 """
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from nanguard._trouble import Contained
 # A function that is not jitted has no program until it is traced, so this is called only at need.
 GetTrace = Callable[[], Trace]
 
-_RANDOM = re.compile(r"rng|key", re.IGNORECASE)
+_KEY_SIZES = ((2,), (4,))  # the last axis of a raw key, in JAX's generators
 
 
 class Roles:
@@ -54,7 +53,15 @@ class Roles:
             for name, structure in ins.items()
             if naming.prefixes(name) == [name] and structure not in returned and name not in outs
         )
-        self._moving = {arg for out, arg in self.state.items() if _moves_on(out, arg, leaves)}
+        arrays = {out: x for out in self.state if (x := as_array(leaves[out])) is not None}
+        self._moving = {
+            self.state[out] for out in arrays if _moves_on(out, self.state[out], arrays)
+        }
+        self._may_be_keys = {
+            self.state[out]
+            for out, x in arrays.items()
+            if x.dtype == np.uint32 and x.shape[-1:] in _KEY_SIZES
+        }
         self._schedules: frozenset[str] | None = None
 
     @classmethod
@@ -73,6 +80,10 @@ class Roles:
         PRNG keys and loss scales move on: restoring them would repeat the failure for ever.
         """
         self.require_state()
+        if keys := self._may_be_keys:
+            with Contained():  # without a program, the type has to do
+                keys = keys & data_flow.raw_keys(get_trace())
+            self._moving, self._may_be_keys = self._moving | keys, set()
         return frozenset(self.state.values()) - self._moving
 
     def restored(
@@ -106,12 +117,7 @@ def _typed_like(new: Any, old: Any) -> Any:
 
 
 def _moves_on(output: str, argument: str, outputs: Mapping[str, Any]) -> bool:
-    if not isinstance(getattr(leaf := as_array(outputs[output]), "shape", None), tuple):
-        return False
-    if is_key(leaf):
-        return True
-    if leaf.dtype == np.uint32 and (leaf.shape[-1:] == (2,) or _RANDOM.search(argument)):
-        return True
-    parent = naming.prefixes(output)[-2:][0]
+    """Whether it is a typed key or a loss scale. Flax keeps `fin_steps` beside its scale."""
+    parent, leaf = naming.prefixes(output)[-2:][0], outputs[output]
     is_scale = naming.says_loss_scale(argument) or f"{parent}.fin_steps" in outputs
-    return is_scale and not leaf.shape
+    return is_key(leaf) or (is_scale and not leaf.shape)

@@ -172,3 +172,33 @@ def test_a_weak_scalar_is_a_setting_unless_one_comes_back():
         nanguard.watch(jax.jit(learns), on_error="skip")(jnp.ones(2), jnp.array(1.0), BAD)
     w, loss = nanguard.watch(jax.jit(is_told), on_error="skip")(jnp.ones(2), 0.1, BAD)
     assert w.tolist() == [1, 1] and np.isnan(loss)
+
+
+def _in_a_loop(key):
+    return jax.lax.fori_loop(0, 2, lambda _, key: jax.random.split(key)[0], key)
+
+
+def _in_a_branch(key):
+    return jax.lax.cond(key[0] < 99, lambda key: jax.random.fold_in(key, 1), lambda key: key, key)
+
+
+SKIPPING = {
+    "jit": lambda watch, f: watch(jax.jit(f)),
+    "donating": lambda watch, f: watch(jax.jit(f, donate_argnums=0)),
+    "plain": lambda watch, f: watch(f),
+    "traced": lambda watch, f: jax.jit(watch(f)),
+}
+
+
+@pytest.mark.parametrize("route", SKIPPING.values(), ids=SKIPPING)
+@pytest.mark.parametrize("advance", [_in_a_loop, _in_a_branch])
+def test_a_raw_key_is_known_by_its_use(advance, route):
+    def step(state, x):
+        noise = jax.random.normal(jax.random.fold_in(state["a"], state["key_hits"][0]))
+        w = state["w"] + noise * logarithm(x).sum()
+        return {"w": w, "a": advance(state["a"]), "key_hits": state["key_hits"] + 1}
+
+    state = {"w": jnp.ones(3), "a": jax.random.PRNGKey(0), "key_hits": jnp.zeros(2, "uint32")}
+    state = route(nanguard.watch(on_error="skip"), step)(state, BAD)
+    assert state["key_hits"].tolist() == [0, 0]
+    assert_same_bits(state["a"], advance(jax.random.PRNGKey(0)))
