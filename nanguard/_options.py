@@ -84,8 +84,11 @@ class Keywords:
     allow_inf: bool | Sequence[str] = _strings(False, variable=_settings.ALLOW_INF)
     lag: int = _count(0, variable=_settings.LAG)
     keep_inputs: Literal["auto"] | bool = _choice("auto", True, False)
-    step: Callable[..., Any] | None = _option(
-        None, callable, "a function of the step's arguments that returns its number"
+    step: str | Callable[..., Any] | None = _option(
+        None,
+        lambda value: callable(value) or isinstance(value, str),
+        "the path of an argument's leaf, or a function of the arguments that returns the number",
+        variable=_settings.STEP,
     )
     state: Mapping[str, str] | None = _option(
         None,
@@ -167,9 +170,9 @@ class Options(Keywords):
         self.emit("nanguard.warning", f"{self.name}: {message}", kind="unchecked", leaves=[])
 
     def ask_step(self, arguments: Inputs) -> object:
-        """What `step=` gives, or raises, for these arguments."""
+        """What a function in `step=` gives, or raises, for these arguments."""
         try:
-            answer = self.step(*arguments[0], **arguments[1]) if self.step else None
+            answer = self.step(*arguments[0], **arguments[1]) if callable(self.step) else None
             is_array = isinstance(answer, jax.Array | np.ndarray)
             return answer.copy() if is_array else answer  # type: ignore[union-attr]  # if donated
         except Exception as error:
@@ -203,7 +206,7 @@ def parse(given: Mapping[str, Any]) -> Options:
             values[key] = declared.get("tidy", lambda value: value)(value)
         else:
             raise UsageError(f"{key}={value!r} is not valid. Use {declared['expected']}.")
-    passed = sorted(given.keys() & {"ignore", "allow_inf", "at", "spikes"})
+    passed = sorted(given.keys() & {"ignore", "allow_inf", "at", "spikes", "step"})
     options = Options(**values, must_match=(*passed, "state"))
     _refuse_conflicts(options)
     return options

@@ -75,6 +75,12 @@ def _globs(text: str, separators: str = r",;\s") -> tuple[str, ...]:
     return tuple(filter(None, (part.strip().strip(_QUOTES).strip() for part in parts)))
 
 
+def _leaf(text: str) -> str | None:
+    if len(globs := _globs(text)) > 1 or text.isdecimal():
+        raise ValueError("the path of one argument's leaf, such as state.step")
+    return globs[0] if globs else None
+
+
 def _boolean_or_globs(text: str) -> bool | tuple[str, ...]:
     return _boolean(text) if _unquoted(text).lower() in _TRUE + _FALSE else _globs(text)
 
@@ -138,6 +144,9 @@ AT: Setting[tuple[str, ...]] = Setting(
 )
 SPIKES: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_SPIKES", "globs", _globs, (), "The default for `spikes`: scalars that may not spike."
+)
+STEP: Setting[str | None] = Setting(
+    "NANGUARD_STEP", "leaf", _leaf, None, "The default for `step`: the leaf that counts steps."
 )
 IGNORE: Setting[tuple[str, ...]] = Setting(
     "NANGUARD_IGNORE", "globs", _globs, (), "The default for `ignore`: leaves that are not checked."

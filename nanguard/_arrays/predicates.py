@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,6 +48,14 @@ def is_discrete(leaf: Any) -> bool:
     if isinstance(dtype, np.dtype):
         return dtype == np.bool_ or _is_subtype(dtype, jnp.integer)
     return isinstance(leaf, int)
+
+
+def is_one_number(leaf: Any, replicas: int = 0) -> bool:
+    """`pmap` takes and gives such a leaf once for each of its `replicas`."""
+    if not (is_inexact(leaf) or is_discrete(leaf)):
+        return False
+    shape = np.shape(leaf)
+    return math.prod(shape) == 1 or (replicas > 0 and shape == (replicas,))
 
 
 def overflows_on_its_way_in(leaf: Any) -> bool:

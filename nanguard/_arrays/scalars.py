@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays import naming, screening
-from nanguard._arrays.predicates import as_array, in_device_memory, is_inexact
+from nanguard._arrays.predicates import as_array, in_device_memory, is_inexact, is_one_number
 from nanguard._errors import UsageError
 
 MOST = 16
@@ -62,10 +62,7 @@ class Spike(NamedTuple):
 
 
 def is_scalar(leaf: Any, replicas: int = 0) -> bool:
-    """`pmap` gives a scalar once for each of its `replicas`."""
-    if not is_inexact(leaf) or (array := as_array(leaf)).dtype.kind == "c":
-        return False
-    return array.size == 1 or (replicas > 0 and array.shape == (replicas,))
+    return is_inexact(leaf) and is_one_number(leaf, replicas) and as_array(leaf).dtype.kind != "c"
 
 
 def choose(

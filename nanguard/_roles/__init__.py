@@ -4,15 +4,15 @@
 structure, and `data_flow` reads the program, for the questions that structure cannot settle.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays import naming
-from nanguard._arrays.predicates import as_array, is_inexact, is_key
+from nanguard._arrays import naming, scalars
+from nanguard._arrays.predicates import as_array, is_inexact, is_key, is_one_number
 from nanguard._errors import UsageError
 from nanguard._program.trace import Trace
 from nanguard._roles import data_flow, matching
@@ -31,8 +31,11 @@ class Roles:
         inputs: The arguments' leaves, in the order of the call.
         outputs: What the call returned or changed. A leaf that the user never sees has no path.
         given: The user's `state=`.
+        replicas: How many times `pmap` gives each scalar; 0 for any other function.
 
     Attributes:
+        inputs: The paths of the inputs, and `outputs` those of the outputs, in their order.
+        scalars: The outputs that are one float each, and `scalar_inputs` the inputs of one number.
         state: For each output that is state, the input that it replaces. It may be a guess.
         doubt: Why `state` is not sure enough for a skip, and what to do; None if it is.
         batch: The arguments that the step returns no new version of.
@@ -41,10 +44,14 @@ class Roles:
     def __init__(
         self,
         inputs: naming.NamedLeaves,
-        outputs: Iterable[tuple[str | None, Any]],
+        outputs: Sequence[tuple[str | None, Any]],
         given: Mapping[str, str] | None = None,
+        replicas: int = 0,
     ) -> None:
         visible = [(path, leaf) for path, leaf in outputs if path]
+        self.inputs, self.outputs = [path for path, _ in inputs], [path for path, _ in outputs]
+        self.scalars = [path for path, leaf in visible if scalars.is_scalar(leaf, replicas)]
+        self.scalar_inputs = [path for path, leaf in inputs if is_one_number(leaf, replicas)]
         ins, outs = matching.structures(inputs), matching.structures(visible)
         self.state, self.doubt = matching.match(inputs, visible, ins, outs, given)
         returned, leaves = set(outs.values()), dict(visible)
@@ -68,7 +75,7 @@ class Roles:
     def of_trace(cls, trace: Trace) -> Self:
         jaxpr = trace.pure_jaxpr
         inputs = list(zip(trace.input_paths, jaxpr.in_avals, strict=True))
-        return cls(inputs, zip(trace.output_paths, jaxpr.out_avals, strict=True))
+        return cls(inputs, list(zip(trace.output_paths, jaxpr.out_avals, strict=True)))
 
     def require_state(self) -> None:
         if self.doubt:

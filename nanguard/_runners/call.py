@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from nanguard._arrays import naming, scalars, screening, statistics
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits, Scalars
-from nanguard._errors import CannotReplay, Inputs, UsageError, nearest
+from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
 from nanguard._options import Options
 from nanguard._program.trace import Trace
@@ -172,29 +172,3 @@ class Runner(Protocol):
 
 
 Settle = Callable[[Call], Any]
-
-
-def refuse_misfits(
-    options: Options,
-    roles: Roles,
-    inputs: naming.NamedLeaves,
-    outputs: naming.NamedLeaves,
-    replicas: int = 0,
-) -> None:
-    """Raise if a glob matches none of the function's leaves, or a skip could find no state."""
-    results = [path for path, _ in outputs]
-    everything = results + [path for path, _ in inputs]
-    for option in sorted(set(options.must_match) - {"at", "state"}):
-        globs = getattr(options, option)
-        paths = results if option == "ignore" and "inputs" not in options.at else everything
-        if option == "spikes":
-            paths = [path for path, leaf in outputs if scalars.is_scalar(leaf, replicas)]
-        for glob in () if isinstance(globs, bool) else globs:
-            if not any(naming.matches(path, [glob]) for path in paths):
-                what = "scalar float result" if option == "spikes" else "checked leaf"
-                raise UsageError(
-                    f"{option}={glob!r} matches no {what} of {options.name}. "
-                    f"Nearest: {nearest(glob, paths)}."
-                )
-    if options.restores and "state" in options.must_match:
-        roles.require_state()

@@ -1,5 +1,6 @@
 """For `NANGUARD_DUMP`: a folder for each compilation, with the program before and after."""
 
+import functools
 import json
 import os
 import tempfile
@@ -10,20 +11,30 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from nanguard import _settings
-from nanguard._arrays import naming
 from nanguard._compat import jits
 from nanguard._errors import Inputs
 from nanguard._events import files
+from nanguard._events.exiting import at_exit
 from nanguard._options import Options
 from nanguard._program import listing
 from nanguard._runners.fusing import Fusion, Plan
 from nanguard._runners.signature import Signature
+from nanguard._runners.unmatched import NameFilter
 from nanguard._trouble import Contained
 
 
 def is_wanted(options: Options) -> bool:
-    only = _settings.DUMP_ONLY.read()
-    return bool(_settings.DUMP.read()) and (not only or naming.matches_name(options.name, only))
+    if not _settings.DUMP.read():
+        return False
+    only = _filter_for(_settings.DUMP_ONLY.text)
+    return only.match(options.name) or not only.globs
+
+
+@functools.cache
+def _filter_for(text: str) -> NameFilter:
+    only = NameFilter(_settings.DUMP_ONLY)
+    at_exit(functools.partial(only.warn, Options()))
+    return only
 
 
 def if_new(compiled: jits.Jitted, fusion: Fusion, signature: Signature, arguments: Inputs) -> None:

@@ -16,7 +16,7 @@ from nanguard._compat import jits
 from nanguard._errors import Inputs, UsageError
 from nanguard._options import Options
 from nanguard._program import build
-from nanguard._runners import dump, fusing
+from nanguard._runners import dump, fitting, fusing
 from nanguard._runners.call import Call, Settle
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.signature import Flat, Signature
@@ -36,6 +36,7 @@ class FusedRunner:
 
     Attributes:
         keeps: Whether the inputs go on the tape.
+        options_for: Gives the options as they fit a signature's `Roles`.
         reruns: For each plan that has run, a function of limits and leaves that runs it again.
     """
 
@@ -63,6 +64,7 @@ class FusedRunner:
         self.keeps = loses_inputs and options.keep_inputs is not False and not hands_back
         self.tape = Tape(lag=self.lag, rewinds=True, on_device=options.keep_inputs is True)
         self.reruns: dict[fusing.Plan, Callable[..., Any] | None] = {}
+        self.options_for = functools.cache(functools.partial(fitting.fitted, options))
         self.poller = screening.Poller()
         self._dumps = dump.is_wanted(options)
 

@@ -59,7 +59,8 @@ class FusedCall(Call):
         self.arguments: Inputs | None = arguments
         (number,), self.screen, self.extras = extra
         self.plan = runner.fusion.plans[number]
-        self.options, self.result, self.screens = runner.options, result, (self.screen,)
+        self.options = runner.options_for(self.plan.roles)
+        self.result, self.screens = result, (self.screen,)
         self.checked, self.sizes = self.plan.checked, self.extras.get("sizes")
         self.scalars, self.roles = self.plan.scalars, self.plan.roles
         self.skips_itself, self.lag = self.plan.held_back is not None, runner.lag

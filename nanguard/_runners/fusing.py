@@ -17,7 +17,8 @@ from nanguard._options import Options
 from nanguard._program import build
 from nanguard._program.trace import Trace, holds
 from nanguard._roles import Roles
-from nanguard._runners.call import LeafTypes, refuse_misfits
+from nanguard._runners import fitting
+from nanguard._runners.call import LeafTypes
 from nanguard._runners.guarded_program import GuardedProgram
 from nanguard._runners.signature import Signature
 from nanguard._trouble import was_raised_here
@@ -85,13 +86,8 @@ class Fusion:
         self.may_be_at_fault = True
         step = GuardedProgram(trace, self._signature.flatten(args, kwargs), options)
         step.run(functools.partial(run, *args, **kwargs), result_tree)
-        # A later signature may lack a leaf that a glob names.
-        later = tuple(name for name in options.must_match if name == "state")
-        lenient = dataclasses.replace(options, must_match=later)
-        refuse_misfits(
-            lenient if self.plans else options, step.roles, step.inputs(), step.visible_outputs()
-        )
-        checked = options.selection.select(step.visible_outputs())
+        fitting.refuse_misfits(options, step.roles, is_first=not self.plans)
+        checked = fitting.fitted(options, step.roles).selection.select(step.visible_outputs())
         if options.history:
             step.extras["sizes"] = sizes.measure([leaf for _, leaf in checked])
         screen = step.screen_and_skip(limits)
@@ -142,7 +138,8 @@ def fusion_of(function: Callable[..., Any], signature: Signature, options: Optio
         weakref.finalize(function, _fusions.pop, id(function)).atexit = False
     policy: Any = options.on_error if options.restores else "raise"
     # What only the host needs could hold the function, which this table must not keep alive.
-    options = dataclasses.replace(options, on_error=policy, step=None, logger=None, bundle_dir=None)
+    step = None if callable(options.step) else options.step
+    options = dataclasses.replace(options, on_error=policy, step=step, logger=None, bundle_dir=None)
     fusion = Fusion(function, signature, options)
     return _fusions[id(function)].setdefault((signature.settings, repr(options)), fusion)
 

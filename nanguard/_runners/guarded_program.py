@@ -14,7 +14,7 @@ from nanguard._options import Options
 from nanguard._program import boundaries, build, ir, probes
 from nanguard._program.trace import Trace, holds
 from nanguard._roles import Roles
-from nanguard._runners import skipping
+from nanguard._runners import fitting, skipping
 from nanguard._runners.signature import Flat
 
 
@@ -63,12 +63,14 @@ class GuardedProgram:
             self.trace = dataclasses.replace(self.trace, result_paths=paths)
         refs = self.trace.refs(self._given.leaves)
         self.outputs = jax.tree.leaves(result) + [ref[...] for ref in refs]
-        outputs = zip(self.trace.output_paths, self.outputs, strict=True)
+        outputs = list(zip(self.trace.output_paths, self.outputs, strict=True))
         self.roles = Roles(self.inputs(), outputs, self._options.state)
+        self._options = fitting.fitted(self._options, self.roles)
 
     def _run_opened(self) -> list[Any]:
         """Operation by operation, to get at values inside."""
-        paths, selection = self.trace.input_paths, self._options.selection
+        paths = self.trace.input_paths
+        selection = fitting.fitted(self._options, Roles(self.inputs(), [])).selection
         program = self._program = build.for_execution(self.trace.jaxpr)
         found = boundaries.find(
             program, self._options.at, paths, selection, self._options.on_no_match

@@ -28,8 +28,8 @@ from nanguard._inline.enclosure import Enclosure
 from nanguard._options import Options
 from nanguard._program import capture, leaks, probes
 from nanguard._roles import Roles
-from nanguard._runners import saved, staged
-from nanguard._runners.call import Call, Settle, refuse_misfits
+from nanguard._runners import fitting, saved, staged
+from nanguard._runners.call import Call, Settle
 from nanguard._runners.precompiled import Precompiled
 from nanguard._runners.retracing import replay_of
 from nanguard._runners.tape import Entry, Tape
@@ -40,6 +40,8 @@ from nanguard._trouble import Contained
 _CALLS_TO_LEARN = 2
 _MOST_SIGNATURES = 64
 
+Signatures = dict[Hashable, tuple[Roles, Options]]  # what `learn_signature` has worked out
+
 
 class PlainRunner:
     """A `Runner` that knows nothing of the function.
@@ -47,8 +49,8 @@ class PlainRunner:
     It learns which leaves a call *uses up*, by donating or overwriting them, and keeps those.
     """
 
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        self.fn, self.options = fn, options
+    def __init__(self, fn: Callable[..., Any], options: Options, signatures: Signatures) -> None:
+        self.fn, self.options, self.signatures = fn, options, signatures
         self.can_rerun = jits.is_pmapped(fn) or (isinstance(fn, Precompiled) and fn.is_pure)
         self.lag = 0 if options.on_error == "skip" else options.lag  # the host has to decide
         on_device = options.keep_inputs is True
@@ -56,7 +58,6 @@ class PlainRunner:
         self._calls: collections.Counter[int] = collections.Counter()  # both by number of leaves
         self._used_up: dict[int, set[int]] = collections.defaultdict(set)
         self._has_warned = False
-        self._roles: dict[Hashable, Roles] = {}
 
     def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:
         leaves, tree = naming.flatten(arguments)
@@ -65,22 +66,26 @@ class PlainRunner:
             entry = self._keep(leaves)
         call = PlainCall(self, arguments, leaves, tree, entry, limits, *self._enclosed(arguments))
         if not (self._calls or (call.failed_check and self.options.stops)):
-            outputs = call.outputs()
-            refuse_misfits(self.options, call.roles, call.given(), outputs, self.replicas(outputs))
-            self._say_what_is_hidden(call.outputs())
+            fitting.refuse_misfits(self.options, call.roles)
+            self._say_what_is_hidden(call)
         self._learn(leaves, call.overwritten)
         return settle(call)
 
-    def roles_of(self, call: "PlainCall") -> Roles:
-        signature = len(call.leaves), *call.arguments[1], *(path for path, _ in call.outputs())
-        if (roles := self._roles.get(signature)) is None:
-            if len(self._roles) >= _MOST_SIGNATURES:  # as when a result grows with each call
-                self._roles.clear()
-            roles = self._roles[signature] = Roles(call.given(), call.outputs(), self.options.state)
-        return roles
+    def learn_signature(self, call: "PlainCall") -> tuple[Roles, Options]:
+        """The roles of the call's leaves, and the options as they fit those."""
+        outputs = call.outputs()
+        signature = len(call.leaves), *call.arguments[1], *(path for path, _ in outputs)
+        if (known := self.signatures.get(signature)) is None:
+            if len(self.signatures) >= _MOST_SIGNATURES:  # as when a result grows with each call
+                self.signatures.clear()
+            roles = Roles(call.given(), outputs, self.options.state, self.replicas(outputs))
+            known = self.signatures[signature] = roles, fitting.fitted(self.options, roles)
+        return known
 
-    def screen(self, outputs: naming.NamedLeaves, limits: Limits) -> tuple[list[Any], Scalars]:
-        selection, spikes = self.options.selection, self.options.spikes
+    def screen(
+        self, options: Options, outputs: naming.NamedLeaves, limits: Limits
+    ) -> tuple[list[Any], Scalars]:
+        selection, spikes = options.selection, options.spikes
         if not self.can_rerun:  # else the checksum must cover them all
             outputs = [x for x in outputs if selection.checks(*x) or naming.matches(x[0], spikes)]
         return scalars.screen_in_place(selection, outputs, spikes, limits, self.replicas(outputs))
@@ -113,9 +118,9 @@ class PlainRunner:
                 message += "writes there is not checked. Jit it, or pass the Ref as an argument."
                 self.options.emit("nanguard.warning", message, kind="unchecked", leaves=[])
 
-    def _say_what_is_hidden(self, outputs: naming.NamedLeaves) -> None:
-        hidden = [path for path, leaf in outputs if hides_arrays(leaf)]
-        if hidden := [path for path in hidden if not naming.matches(path, self.options.ignore)]:
+    def _say_what_is_hidden(self, call: "PlainCall") -> None:
+        hidden = [path for path, leaf in call.outputs() if hides_arrays(leaf)]
+        if hidden := [path for path in hidden if not naming.matches(path, call.options.ignore)]:
             message = f"{hidden[0]} of {self.options.name} is not a pytree, so the arrays in it "
             message += "are not checked. Return a pytree, or register its class with JAX."
             self.options.emit("nanguard.warning", message, kind="unchecked", leaves=hidden)
@@ -149,11 +154,12 @@ def _wait_for_callbacks() -> None:
 
 
 def _rerun(
-    runner: PlainRunner, limits: Limits, tree: PyTreeDef, leaves: list[Any]
+    runner: PlainRunner, options: Options, limits: Limits, tree: PyTreeDef, leaves: list[Any]
 ) -> tuple[list[Any], Sequence[Any]]:
     args, kwargs = tree.unflatten(leaves)
     result = runner.fn(*args, **kwargs)
-    return jax.tree.leaves(result), runner.screen(naming.named_leaves("return", result), limits)[0]
+    screens, _ = runner.screen(options, naming.named_leaves("return", result), limits)
+    return jax.tree.leaves(result), screens
 
 
 class PlainCall(Call):
@@ -178,19 +184,19 @@ class PlainCall(Call):
         result: Any,
         failed_check: Received | None,
     ) -> None:
-        self.runner, self.fn, self.options = runner, runner.fn, runner.options
+        self.runner, self.fn = runner, runner.fn
         self.arguments, self.lag = arguments, runner.lag
         self.leaves, self.tree, self.entry = leaves, tree, entry
         self.result, self.failed_check = result, failed_check
         self.overwritten = entry.overwritten(leaves) if entry else set()
         unchanged = [None if i in self.overwritten else leaf for i, leaf in enumerate(leaves)]
         self._outputs = capture.outputs_of(self.fn, result, unchanged, arguments)
-        self.roles = runner.roles_of(self)
+        self.roles, self.options = runner.learn_signature(self)
         checked = self.options.selection.select(self._outputs)
         self.checked = [(path, as_array(leaf).dtype) for path, leaf in checked]
         self.screens, self.scalars, self.limits = [screening.TRIPPED], Scalars(), limits
         if not failed_check:
-            self.screens, self.scalars = runner.screen(self._outputs, limits)
+            self.screens, self.scalars = runner.screen(self.options, self._outputs, limits)
         if self.options.history:
             self.sizes = sizes.measure_in_place([leaf for _, leaf in checked])
 
@@ -200,7 +206,7 @@ class PlainCall(Call):
                 (p, x.copy() if type(x) is np.ndarray else x) for p, x in self._outputs
             ]
         if self.entry is not None:
-            rerun = functools.partial(_rerun, self.runner, self.limits, self.tree)
+            rerun = functools.partial(_rerun, self.runner, self.options, self.limits, self.tree)
             results = [leaf for _, leaf in self._outputs if is_on_device(leaf)]
             is_linked = self.runner.can_rerun
             self.runner.tape.link(self.entry, results, self.screens, rerun if is_linked else None)
@@ -258,4 +264,6 @@ class PlainCall(Call):
     def _screen_with(self, arguments: Inputs, replacements: Mapping[str, Any]) -> np.ndarray:
         named = naming.argument_leaves(self.fn, *arguments)
         leaves = [copy_of(replacements.get(path, leaf)) for path, leaf in named]  # to be donated
-        return screening.joined(_rerun(self.runner, self.limits, self.tree, leaves)[1])
+        return screening.joined(
+            _rerun(self.runner, self.options, self.limits, self.tree, leaves)[1]
+        )

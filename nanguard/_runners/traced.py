@@ -27,17 +27,18 @@ from nanguard._options import Options
 from nanguard._program import capture, ir, probes
 from nanguard._program.trace import holds
 from nanguard._roles import Roles
-from nanguard._runners import retracing, staged
-from nanguard._runners.call import LeafTypes, refuse_misfits
+from nanguard._runners import fitting, retracing, staged
+from nanguard._runners.call import LeafTypes
 
 
 class Listener(Protocol):
     """The guard, as the callbacks of a program see it."""
 
     def start(self, checked: LeafTypes) -> None: ...
+    def check_globs(self, roles: Roles) -> None: ...
     def note_healthy(self) -> None: ...
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None: ...
-    def respond(self, failure: Failure) -> None: ...
+    def respond(self, failure: Failure, options: Options) -> None: ...
     def warn_once(self, kind: str, message: str) -> None: ...
 
 
@@ -51,7 +52,10 @@ def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments
             probed = staged.run(fn, arguments, options, _holds_checks(fn, arguments))
         outputs = capture.outputs_of(fn, probed.result, leaves, arguments)
         roles = Roles(inputs, outputs, options.state)
-        refuse_misfits(options, roles, inputs, outputs)
+        fitting.refuse_misfits(options, roles)
+        listener.check_globs(roles)
+        options = fitting.fitted(options, roles)
+        step = dict(inputs)[options.step] if isinstance(options.step, str) else step
         _say_what_differs(options, listener, inside, is_lifted=bool(probed.boundaries))
         checked = dict(options.selection.select(outputs))
         flags = [probed.first != probes.NONE_FAILED, *(x.operands[0].any() for x in inside.staged)]
@@ -187,7 +191,9 @@ class _Sender:
             lane=received.lane,
             bad_inputs=tuple(array.path for array in self.options.selection.confirm(inputs)),
         )
-        self.listener.respond(dataclasses.replace(failure, **self._inner_failure(extras)))
+        self.listener.respond(
+            dataclasses.replace(failure, **self._inner_failure(extras)), self.options
+        )
 
     def _inner_failure(self, extras: dict[str, Any]) -> dict[str, Any]:
         if (position := int(np.min(extras["boundary"]))) != probes.NONE_FAILED:
@@ -206,8 +212,8 @@ class _Sender:
         return retracing.replay_of(self.fn, arguments)
 
     def _step(self, sent: jax.Array | None, arguments: Inputs) -> int | None:
-        if sent is not None or self.fixed_step is None:
-            return self.options.as_step(sent)
+        if sent is not None or not callable(self.options.step):
+            return self.options.as_step(self.fixed_step if sent is None else sent)
         # A number from the host, such as a loop's counter, was read only once, while tracing.
         step = self.options.as_step(self.fixed_step)
         is_constant = step is None or step == self.options.as_step(self.options.ask_step(arguments))

@@ -14,8 +14,6 @@ from nanguard._runs.leaf_sizes import Charts, LeafSizes
 from nanguard._runs.snapshots import Snapshot
 from nanguard._trouble import Contained
 
-_CALLS_OF_A_TRAINING_STEP = 16
-
 
 class RunHistory:
     """A `ScalarHistory` for each thread, and with `history=` one `Recorder` for them all."""
@@ -39,11 +37,6 @@ class RunHistory:
             self.note_sizes(options.as_step(call.number), call.checked, call.sizes)
         if call.scalars.watched and passes:
             course.baseline.add(call.watched_values())
-        elif options.spikes and passes and call.update_count == _CALLS_OF_A_TRAINING_STEP:
-            # Globs from the environment need not match in every function.
-            message = f"spikes= matches no scalar result of {options.name}. It has: "
-            message += ", ".join(call.scalars.paths) or "none"
-            options.emit("nanguard.warning", message, kind="unchecked", leaves=[])
 
     def note_sizes(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
         assert self.recorder is not None

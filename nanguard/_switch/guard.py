@@ -9,12 +9,17 @@ from nanguard._errors import CannotReplay
 from nanguard._failure import Failure, Outcome, Past
 from nanguard._options import Options
 from nanguard._program.trace import Trace
+from nanguard._roles import Roles
+from nanguard._runners import fitting
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._runners.fused_call import FusedCall
+from nanguard._runners.unmatched import UnmatchedGlobs
 from nanguard._runs.snapshots import Snapshot
 from nanguard._switch.inferred_options import OptionInference
 from nanguard._trouble import Contained
 from nanguard._watch import guard
+
+_CALLS_OF_A_TRAINING_STEP = 16
 
 
 class OnlyAHelper(Exception):
@@ -29,10 +34,18 @@ def _refuse_helpers(trace: Trace) -> None:
 class SwitchGuard(guard.Guard):
     """Passes over a library's own helpers, and over NaN or Inf that turns out to be meant."""
 
-    def __init__(self, fn: Callable[..., Any], options: Options, *, in_library: bool) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        options: Options,
+        unmatched: UnmatchedGlobs,
+        *,
+        in_library: bool,
+    ) -> None:
         vet = _refuse_helpers if in_library else None
         super().__init__(fn, dataclasses.replace(options, vet=vet))
         self._in_library, self._inference = in_library, OptionInference()
+        self._unmatched = unmatched
 
     def for_function(self, fn: Callable[..., Any]) -> Self:
         """A guard that goes on from this one, for a function that is made anew for each call."""
@@ -44,6 +57,9 @@ class SwitchGuard(guard.Guard):
         # Nothing in the code shows that the switch is on, so its line must be seen.
         super().start(checked, level if self.options.name in guard.started else "warning")
 
+    def check_globs(self, roles: Roles) -> None:
+        self._unmatched.note(self.options.name, roles)  # a later function may yet match them
+
     def _admit(self, call: Call) -> None:
         self._inference.note_call(call)
         if isinstance(call, FusedCall) and call.skips_itself and call.is_first_of_its_signature:
@@ -52,6 +68,15 @@ class SwitchGuard(guard.Guard):
             call.prepare()  # whether a library's `scan` is guarded shows only when it fails
         else:
             super()._admit(call)
+            if self.calls == _CALLS_OF_A_TRAINING_STEP:
+                self._say_what_is_unmatched(call)
+
+    def _say_what_is_unmatched(self, call: Call) -> None:
+        self._unmatched.warn(self.options)
+        if self.options.spikes and not call.scalars.watched:
+            message = f"spikes= matches no scalar result of {self.options.name}. It has: "
+            message += ", ".join(call.scalars.paths) or "none"
+            self.options.emit("nanguard.warning", message, kind="unchecked", leaves=[])
 
     def _note_finite(self, call: Call) -> None:
         self._inference.note_healthy(call)
@@ -62,10 +87,13 @@ class SwitchGuard(guard.Guard):
         with Contained():
             if self._in_library and not call.trace(failure.recover).runs_user_code_or_grad:
                 return None
-        remaining, learnt = self._inference.review(failure, call, self.options)
-        if learnt is not self.options:
-            self.options = learnt
+        options = fitting.fitted(self.options, call.roles)
+        remaining, learnt = self._inference.review(failure, call, options)
+        if learnt is not options:
+            exempt: Any = {"ignore": learnt.ignore, "allow_inf": learnt.allow_inf}
+            self.options = dataclasses.replace(self.options, **exempt)
             self._runners.clear()
+            self._signatures.clear()
         return remaining
 
     def _look_back(self, failure: Failure, call: Call) -> tuple[Past, Snapshot | None]:

@@ -16,31 +16,17 @@ from nanguard._arrays import naming
 from nanguard._compat import jits
 from nanguard._errors import UsageError
 from nanguard._inline import enclosure, pending
-from nanguard._options import Options
 from nanguard._program import capture, source_lines
 from nanguard._runners.precompiled import Precompiled
 from nanguard._switch import transforms
 from nanguard._switch.guard import OnlyAHelper, SwitchGuard
 from nanguard._switch.owners import Owner, caller, owner_of
+from nanguard._switch.setup import Setup
 from nanguard._trouble import hide_frames
 from nanguard._watch import api, guard
 from nanguard._watch.wrapper import Watched, Wrapper
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Setup:
-    """What one `enable` was given."""
-
-    options: Options
-    only: tuple[str, ...]
-    exclude: tuple[str, ...]
-
-    def covers(self, name: str) -> bool:
-        wanted = not self.only or naming.matches_name(name, self.only)
-        return wanted and not naming.matches_name(name, self.exclude)
-
-
-_setup: _Setup | None = None
+_setup: Setup | None = None
 unguarded: set[str] = set()  # the names of libraries' jits that ran at top level, and were let be
 _replaced: list[tuple[dict[str, Any], str, Any, Any]] = []  # namespace, name, old and new value
 
@@ -58,7 +44,7 @@ def enable(**options: Any) -> "_Change":
     parsed = dataclasses.replace(_options.parse(options), must_match=(), from_switch=True)
     if parsed.name:
         raise UsageError("enable guards many functions, so it takes no name=. Give that to watch.")
-    setup = _Setup(parsed, _settings.ONLY.read(), _settings.EXCLUDE.read())
+    setup = Setup(parsed)
     return _Change(None if _settings.checks_are_off() else setup)
 
 
@@ -76,7 +62,7 @@ def follow_environment() -> None:
 class _Change:
     """Takes effect at once, and is undone at the end of a `with` block."""
 
-    def __init__(self, setup: _Setup | None) -> None:
+    def __init__(self, setup: Setup | None) -> None:
         self._previous = _setup
         _apply(setup)
 
@@ -90,7 +76,7 @@ class _Change:
         _apply(self._previous)
 
 
-def _apply(setup: _Setup | None) -> None:
+def _apply(setup: Setup | None) -> None:
     global _setup
     _setup = setup
     transforms.guards.clear()
@@ -164,14 +150,12 @@ def _is_on() -> bool:
     return _setup is not None and jits.is_top_level() and not is_inside_a_guard
 
 
-def _options_for(name: str) -> Options | None:
-    if _setup is None or not (_is_on() and _setup.covers(name)):
-        return None
-    return dataclasses.replace(_setup.options, name=name)
+def _setup_for(name: str) -> Setup | None:
+    return _setup if _setup is not None and _is_on() and _setup.covers(name) else None
 
 
 _STAND_INS = {id(real): _stand_in(real) for real in (jits.plain_jit, jits.plain_pmap)}
-_STAND_INS |= transforms.stand_ins(_options_for)
+_STAND_INS |= transforms.stand_ins(_setup_for)
 
 
 class _Switched(Wrapper):
@@ -185,7 +169,7 @@ class _Switched(Wrapper):
     def __init__(self, fn: Callable[..., Any], *, in_library: bool) -> None:
         super().__init__(fn, None)
         self._in_library = in_library
-        self._setup: _Setup | None = None
+        self._setup: Setup | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -202,12 +186,14 @@ class _Switched(Wrapper):
             hide_frames(error)
             raise
 
-    def _follow(self, setup: _Setup) -> None:
+    def _follow(self, setup: Setup) -> None:
         fn, calls = self.__nanguard_bare__, self._guard.calls if self._guard else 0
         self._setup, self._guard = setup, None
         if setup.covers(naming.name_of(fn)):
-            in_library = self._in_library and not setup.only  # else the user has named it
-            self._guard = SwitchGuard(fn, setup.options.named_after(fn), in_library=in_library)
+            in_library = self._in_library and not setup.only.globs  # else the user has named it
+            self._guard = SwitchGuard(
+                fn, setup.options.named_after(fn), setup.unmatched, in_library=in_library
+            )
             self._guard.calls = calls
 
     def _guarding(self, compiled: Precompiled) -> Callable[..., Any]:
@@ -236,6 +222,9 @@ def what_ran_unguarded() -> str:
 
 def _say_what_is_unguarded() -> None:
     is_worker = multiprocessing.parent_process() is not None  # such as a data loader's
-    if _setup is not None and not is_worker and (message := what_ran_unguarded()):
+    if _setup is None or is_worker:
+        return
+    if message := what_ran_unguarded():
         kind = "unguarded" if guard.started else "nothing_guarded"
         _setup.options.emit("nanguard.warning", message, kind=kind)
+    _setup.warn_of_unmatched_globs()

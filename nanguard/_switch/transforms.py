@@ -15,9 +15,9 @@ from jax import lax
 from nanguard import _frameworks
 from nanguard._arrays import naming
 from nanguard._errors import Inputs
-from nanguard._options import Options
 from nanguard._switch.guard import SwitchGuard
 from nanguard._switch.owners import caller, owner_of
+from nanguard._switch.setup import Setup
 from nanguard._trouble import hides_frames
 
 # These call a function at once. The number is its place among their arguments.
@@ -31,8 +31,8 @@ _FUNCTION_KEYWORDS = ("f", "fn", "fun", "body_fun", "true_fun", "false_fun", "br
 # These return a function.
 TRANSFORMS = ("grad", "value_and_grad", "jacfwd", "jacrev", "jacobian", "hessian", "vmap")
 
-# The options for a function with this name, or None if it is not to be guarded just now.
-OptionsFor = Callable[[str], Options | None]
+# The setup for a function with this name, or None if it is not to be guarded just now.
+SetupFor = Callable[[str], Setup | None]
 
 _FUNCTIONS_NAMED = 3
 
@@ -41,14 +41,14 @@ _FUNCTIONS_NAMED = 3
 guards: dict[Hashable, SwitchGuard] = {}
 
 
-def stand_ins(options_for: OptionsFor) -> dict[int, Callable[..., Any]]:
+def stand_ins(setup_for: SetupFor) -> dict[int, Callable[..., Any]]:
     """By the `id` of the function that each replaces."""
     callers = dict.fromkeys(CALLERS, _caller)
     transforms = {getattr(jax, name): _transform for name in TRANSFORMS}
-    return {id(real): make(real, options_for) for real, make in (callers | transforms).items()}
+    return {id(real): make(real, setup_for) for real, make in (callers | transforms).items()}
 
 
-def _caller(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
+def _caller(real: Any, setup_for: SetupFor) -> Callable[..., Any]:
     @hides_frames
     @functools.wraps(real)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -60,8 +60,8 @@ def _caller(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
         if is_passed_over or not bodies:
             return real(*args, **kwargs)
         names = " or ".join(map(naming.name_of, bodies[:_FUNCTIONS_NAMED]))
-        options = options_for(f"{real.__name__}({names})")
-        return _call(real, _key(frame, bodies), options, (args, kwargs), owner == "library")
+        name, key = f"{real.__name__}({names})", _key(frame, bodies)
+        return _call(real, (name, key), setup_for(name), (args, kwargs), owner == "library")
 
     return call
 
@@ -77,7 +77,7 @@ def _key(frame: FrameType, functions: Sequence[Any]) -> Hashable:
     return frame.f_code.co_filename, frame.f_lineno, *codes
 
 
-def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
+def _transform(real: Any, setup_for: SetupFor) -> Callable[..., Any]:
     @functools.wraps(real)
     def transform(*args: Any, **kwargs: Any) -> Any:
         bare = real(*args, **kwargs)
@@ -90,7 +90,7 @@ def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
         @hides_frames
         @functools.wraps(bare)
         def transformed(*args: Any, **kwargs: Any) -> Any:
-            return _call(bare, key, options_for(name), (args, kwargs), False)
+            return _call(bare, (name, key), setup_for(name), (args, kwargs), False)
 
         return transformed
 
@@ -98,18 +98,18 @@ def _transform(real: Any, options_for: OptionsFor) -> Callable[..., Any]:
 
 
 def _call(
-    fn: Any, key: Hashable, options: Options | None, arguments: Inputs, in_library: bool
+    fn: Any, key: tuple[str, Hashable], setup: Setup | None, arguments: Inputs, in_library: bool
 ) -> Any:
     args, kwargs = arguments
-    if options is None:
+    if setup is None:
         return fn(*args, **kwargs)
-    if (key := (options.name, key)) not in guards:
+    if key not in guards:
         # Nothing is donated, and nothing here is known to be state that a skip could restore.
-        on_error = "raise" if options.restores else options.on_error
+        on_error = "raise" if setup.options.restores else setup.options.on_error
         changes: Any = {"keep_inputs": False, "lag": 0, "at": (), "history": 0, "state": None}
-        changes |= {"keep_stable": False}
-        options = dataclasses.replace(options, on_error=on_error, **changes)
-        guards[key] = SwitchGuard(fn, options, in_library=in_library)
+        changes |= {"keep_stable": False, "on_error": on_error, "name": key[0]}
+        options = dataclasses.replace(setup.options, **changes)
+        guards[key] = SwitchGuard(fn, options, setup.unmatched, in_library=in_library)
     guard = guards[key].for_function(fn)
     try:
         return guard(args, kwargs)

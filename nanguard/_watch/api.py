@@ -77,7 +77,8 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         lag: Look at each call this many calls late, so that the device never waits. Use 1 for
             a long run.
         keep_inputs: Keep donated inputs for the replay: "auto", True or False.
-        step: A function of the arguments that gives the step; by default calls are counted.
+        step: The path of the leaf that holds the step, such as "state.step", or a function of the
+            arguments that gives it. By default calls are counted.
         state: What "skip" and "rollback" restore, as argument and result: {"state": "return[0]"}.
         max_skips: How many skips in a row, or rollbacks with no progress, before it raises.
         bundle_dir: The folder, or fsspec URL, where crash bundles go.

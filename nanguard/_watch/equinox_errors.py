@@ -26,7 +26,9 @@ def explain(error: Exception, guard: Guard, arguments: Inputs) -> None:
             return
         failure = Failure(
             function=options.name,
-            step=options.as_step(options.ask_step(arguments) if options.step else guard.calls),
+            step=options.as_step(
+                options.ask_step(arguments) if callable(options.step) else guard.calls
+            ),
             arrays=(),
             recover=functools.cache(lambda: replay_of(guard.fn, arguments)),
             was_raised=True,

@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -19,11 +20,13 @@ from nanguard._failure import Failure, Outcome, Past
 from nanguard._frameworks import equinox
 from nanguard._inline import pending
 from nanguard._options import Options
-from nanguard._runners import fusing, traced
+from nanguard._roles import Roles
+from nanguard._runners import fitting, fusing, traced
 from nanguard._runners.call import Call, LeafTypes, Runner
 from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
-from nanguard._runners.plain import PlainRunner
+from nanguard._runners.plain import PlainRunner, Signatures
+from nanguard._runners.unmatched import UnmatchedGlobs
 from nanguard._runs import rollback
 from nanguard._runs.course import ScalarHistory
 from nanguard._runs.memory import RunHistory
@@ -55,8 +58,10 @@ class Guard:
         self.memory = RunHistory(options)
         self._interprets = _settings.INTERPRET.read()
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
+        self._signatures: Signatures = {}
         self._said: set[str] = set()
         self._health_due = 0.0
+        self._unmatched, self._roles_seen = UnmatchedGlobs(options), weakref.WeakSet[Roles]()
         self._skips: dict[threading.Thread | None, int] = {}  # in a row
         self._waiting = None if options.lag else Waiting()
 
@@ -101,7 +106,7 @@ class Guard:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
         runner = self._runners.get(is_eager) or self._new_runner(is_eager, (args, kwargs))
         options = self.options
-        number = _COUNT if options.step is None else options.ask_step((args, kwargs))
+        number = options.ask_step((args, kwargs)) if callable(options.step) else _COUNT
         course, snapshot = self.memory.course_of(threading.current_thread()), None
         if options.keeps_stable:
             with Contained("could not keep a stable state"):
@@ -113,7 +118,7 @@ class Guard:
             return runner.run((args, kwargs), course.baseline.limits, take)
         except CannotFuse as error:
             reason = str(error)
-        fallback = PlainRunner(self.fn, options)
+        fallback = PlainRunner(self.fn, options, self._signatures)
 
         def settle(call: Call) -> Any:  # the bare step works, so the fault was nanguard's
             self._runners[is_eager] = fallback
@@ -123,7 +128,7 @@ class Guard:
         return fallback.run((args, kwargs), course.baseline.limits, settle)
 
     def _new_runner(self, is_eager: bool, arguments: Inputs) -> Runner:
-        runner: Runner = PlainRunner(self.fn, self.options)
+        runner: Runner = PlainRunner(self.fn, self.options, self._signatures)
         if not is_eager and (jits.is_jitted(self.fn) or _frameworks.is_wrapper(self.fn)):
             with Contained() as fusion:
                 runner = FusedRunner(self.fn, self.options)
@@ -168,8 +173,10 @@ class Guard:
 
     def _admit(self, call: Call) -> None:
         call.prepare()
-        if "started" not in self._said:
+        if call.roles not in self._roles_seen:
+            self._roles_seen.add(call.roles)
             self.start(call.checked)
+            self.check_globs(call.roles)
 
     def _queue(self, call: Call) -> collections.deque[Call]:
         unread = self._backlog.of(call.thread)
@@ -260,7 +267,7 @@ class Guard:
         call.is_settled = True
         self._failures += 1
         try:
-            self.policy.respond(failure, past, outcome, self.options)
+            self.policy.respond(failure, past, outcome, fitting.fitted(self.options, call.roles))
         except BaseException as error:
             if self.options.stops or not isinstance(error, KeyboardInterrupt):
                 backlog.note_stop(call.thread)
@@ -306,6 +313,10 @@ class Guard:
             message = f"Guarding {self.options.name}: {len(checked)} float leaves."
             self.options.emit("nanguard.started", message, level=level, leaves=len(checked))
 
+    def check_globs(self, roles: Roles) -> None:
+        self._unmatched.note(self.options.name, roles)
+        self._unmatched.warn(self.options)
+
     def note_healthy(self, thread: threading.Thread | None = None) -> None:
         self.policy.last_report = None
         if self._skips:
@@ -314,12 +325,12 @@ class Guard:
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
         self.memory.note_sizes(step, checked, sizes)
 
-    def respond(self, failure: Failure) -> None:
+    def respond(self, failure: Failure, options: Options) -> None:
         self._failures += 1
         outcome = Outcome("raise" if self.options.stops else "go on")
         if self.options.restores:
             outcome = self._counted(Outcome("skip"), None)
-        self.policy.respond(failure, self.memory.look_back(failure, None)[0], outcome, self.options)
+        self.policy.respond(failure, self.memory.look_back(failure, None)[0], outcome, options)
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:

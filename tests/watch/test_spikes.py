@@ -138,7 +138,7 @@ def test_a_glob_that_matches_no_scalar_is_refused_or_warned_of(monkeypatch, even
         runs.train(nanguard.watch(jax.jit(runs.step), spikes="return[0]['w']"), 1)
     monkeypatch.setenv("NANGUARD_SPIKES", " '*loss*' ")
     runs.train(nanguard.watch(jax.jit(runs.step)), 20)
-    assert "It has: return[1]" in named(events, "warning")[0]["message"]
+    assert "return[1]" in named(events, "warning")[0]["message"]
 
 
 def test_the_switch_takes_spikes_from_the_environment(monkeypatch):

@@ -12,6 +12,8 @@ from nanguard._arrays.screening import undisturbed
 from nanguard._errors import CannotReplay, UsageError
 from nanguard._program import capture, source_lines
 from nanguard._program.ir import Op
+from nanguard._roles import Roles
+from nanguard._runners import fitting
 from nanguard._tools.audit import meter
 from nanguard._tools.audit.meter import Reading
 from nanguard._tools.audit.result import Audit, AuditLine
@@ -43,14 +45,13 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             program = trace.for_replay
         except CannotReplay as error:
             raise UsageError(f"Cannot audit {options.name}: {error}.") from error
+        selection = fitting.fitted(options, Roles.of_trace(trace)).selection
         inputs = [leaf for _, leaf in capture.traced_inputs(fn, (args, kwargs))]
         bad: list[ArraySummary] = []
         readings = meter.run(
             program,
             [jnp.asarray(value) for value in trace.input_values(inputs)],
-            lambda i, output: bad.extend(
-                options.selection.confirm([(trace.output_paths[i], output)])
-            ),
+            lambda i, output: bad.extend(selection.confirm([(trace.output_paths[i], output)])),
         )
     by_line: dict[Any, dict[Op, Reading]] = collections.defaultdict(dict)
     for op, reading in readings.items():
