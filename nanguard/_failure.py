@@ -116,13 +116,16 @@ class Past:
 
     Attributes:
         history: For `Report.history`.
-        rise: What ran away first in those calls.
+        rise: What ran away in those calls, going by its curve.
+        has_diverged: Tests whether the state now does worse than it did before that rise, on the
+            same batch. It runs the step, or raises `CannotReplay`.
         stable: With `keep_stable`, gives a call from before the onset.
         may_have_state: False if no result has ever come back as an argument.
     """
 
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rise: Rise | None = None
+    has_diverged: Callable[[], bool] = bool
     stable: Callable[[], Stable] | None = None
     may_have_state: bool = True
 

@@ -101,5 +101,5 @@ def in_device_memory(value: Any) -> Any:
 def copy_of(leaf: Any) -> Any:
     """A copy that may be donated or written to, in the same place and layout."""
     if is_on_device(leaf) and not leaf.is_deleted():
-        return jax.device_put(leaf, may_alias=False)
+        return jax.device_put(leaf, may_alias=False) if leaf.is_fully_addressable else leaf.copy()
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

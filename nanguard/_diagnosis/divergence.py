@@ -3,18 +3,28 @@
 import dataclasses
 
 from nanguard._arrays.scalars import Spike
+from nanguard._arrays.screening import undisturbed
 from nanguard._diagnosis.blame import Finding
 from nanguard._failure import Past, Rise
 from nanguard._options import Options
 from nanguard._render import text
+from nanguard._trouble import Contained
 
 _LEAVES_NAMED = 3
 
 
 def reconsidered(finding: Finding, past: Past, options: Options) -> Finding:
-    """An overflow that ends a runaway is its symptom, unless an outlier in this batch made it."""
+    """An overflow is a symptom if the state has diverged, unless an outlier made it."""
     if finding.cause != "overflow" or past.rise is None or finding.growth.is_from_outlier:
         return finding
+    with Contained(expected=Exception) as trial, undisturbed():
+        if not past.has_diverged():
+            return finding
+    if trial.reason:
+        untested = f"Whether the state had diverged could not be tested: {trial.reason}."
+        return dataclasses.replace(
+            finding, hint=f"{finding.hint} {_in_words(past.rise)} {untested}"
+        )
     parts = _in_words(past.rise), _first_leaves(past), _way_back(options)
     hint = " ".join(filter(None, parts))
     return dataclasses.replace(finding, cause="divergence", hint=hint, onset=past.rise.onset)

@@ -69,7 +69,7 @@ def diagnose(failure: Failure, past: Past, options: Options) -> tuple[Report, Se
         return undiagnosed(failure, past, None), [], False
     investigation = _Investigation(failure, past, options, Question())
     with Budget(options.diagnose_timeout).announced(failure.function):
-        finding = divergence.reconsidered(explain(investigation.find), past, options)
+        finding = explain(lambda: divergence.reconsidered(investigation.find(), past, options))
     report = dataclasses.replace(
         undiagnosed(investigation.failure, past, finding.reason),
         origin=finding.origin,

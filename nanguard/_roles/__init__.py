@@ -4,6 +4,7 @@
 structure, and `data_flow` reads the program, for the questions that structure cannot settle.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -22,6 +23,9 @@ from nanguard._trouble import Contained
 GetTrace = Callable[[], Trace]
 
 _KEY_SIZES = ((2,), (4,))  # the last axis of a raw key, in JAX's generators
+_MAKE_A_KEY = ("random_wrap",)
+# NNX draws each key by folding a count into a fixed one. A step that is folded in must go back.
+_TAKE_A_COUNT, _RANDOM = ("random_fold_in", "random_seed"), re.compile("rng|key", re.IGNORECASE)
 
 
 class Roles:
@@ -38,6 +42,7 @@ class Roles:
         scalars: The outputs that are one float each, and `scalar_inputs` the inputs of one number.
         state: For each output that is state, the input that it replaces. It may be a guess.
         doubt: Why `state` is not sure enough for a skip, and what to do; None if it is.
+        weights: The inputs of the state that are floats, an optimiser's moments among them.
         batch: The arguments that the step returns no new version of.
     """
 
@@ -64,10 +69,12 @@ class Roles:
         self._moving = {
             self.state[out] for out in arrays if _moves_on(out, self.state[out], arrays)
         }
-        self._may_be_keys = {
-            self.state[out]
-            for out, x in arrays.items()
-            if x.dtype == np.uint32 and x.shape[-1:] in _KEY_SIZES
+        floats = {self.state[out] for out, x in arrays.items() if is_inexact(x)}
+        self.weights = frozenset(floats - self._moving)
+        bits = {self.state[out]: x for out, x in arrays.items() if x.dtype == np.uint32}
+        self._may_be_random = {
+            _MAKE_A_KEY: {path for path, x in bits.items() if x.shape[-1:] in _KEY_SIZES},
+            _TAKE_A_COUNT: set(filter(_RANDOM.search, bits)),
         }
         self._schedules: frozenset[str] | None = None
 
@@ -87,10 +94,12 @@ class Roles:
         PRNG keys and loss scales move on: restoring them would repeat the failure for ever.
         """
         self.require_state()
-        if keys := self._may_be_keys:
-            with Contained():  # without a program, the type has to do
-                keys = keys & data_flow.raw_keys(get_trace())
-            self._moving, self._may_be_keys = self._moving | keys, set()
+        for primitives, paths in self._may_be_random.items():
+            if paths:
+                with Contained():  # without a program, its type or its name has to do
+                    paths = paths & data_flow.inputs_of(primitives, get_trace())
+                self._moving |= paths
+        self._may_be_random = {}
         return frozenset(self.state.values()) - self._moving
 
     def restored(

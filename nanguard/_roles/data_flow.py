@@ -1,6 +1,6 @@
 """What a step's program shows about its leaves, whatever they are called."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
@@ -28,23 +28,22 @@ def schedules(trace: Trace) -> frozenset[str]:
     return frozenset(path for path, atom in outputs if copies and atom not in computed)
 
 
-def raw_keys(trace: Trace) -> frozenset[str]:
-    """The inputs whose bits the program makes into a PRNG key."""
-    bits = _key_bits(trace.for_replay, ())
+def inputs_of(primitives: Collection[str], trace: Trace) -> frozenset[str]:
+    """The uint32 inputs whose bits reach one of these random primitives."""
+    bits = _bits_into(primitives, trace.for_replay, ())
     inputs = zip(trace.input_paths, trace.for_replay.inputs, strict=True)
     return frozenset(path for path, var in inputs if var in bits)
 
 
-def _key_bits(program: Program, outputs: Iterable[Atom]) -> set[Atom]:
-    """The values that become a key, given the `outputs` that are known to."""
+def _bits_into(primitives: Collection[str], program: Program, outputs: Iterable[Atom]) -> set[Atom]:
+    """The values that reach them, given the `outputs` that are known to."""
     bits = set(outputs)
     for op in reversed(program.ops):
         for inner in [op.body] if isinstance(op, Loop) else op.programs:
             pairs = zip(inner.outputs, op.outputs, strict=True)
-            found = _key_bits(inner, (own for own, outer in pairs if outer in bits))
+            found = _bits_into(primitives, inner, (own for own, outer in pairs if outer in bits))
             operands = zip(reversed(inner.inputs), reversed(op.inputs), strict=False)
             bits.update(outer for own, outer in operands if own in found)
-        if op.name == "random_wrap" or not (op.programs or bits.isdisjoint(op.outputs)):
-            # The way back ends at a typed key, so a counter that is folded into one is no key.
+        if op.name in primitives or not (op.programs or bits.isdisjoint(op.outputs)):
             bits.update(x for x in op.inputs if getattr(x.aval, "dtype", None) == np.uint32)
     return bits

@@ -15,6 +15,8 @@ from nanguard._errors import nearest
 Structure = tuple[tuple[str, tuple[int, ...], str], ...]  # each leaf's subpath, shape and dtype
 Structures = dict[str, Structure]  # by the path of each subtree
 
+_ONE_FLOAT = (("", (), "float"),)
+
 
 class Match(NamedTuple):
     """For each output leaf of the state, its input leaf; and why that is only a guess, if it is."""
@@ -113,9 +115,9 @@ def _infer(
             "to restore. Return the state, or name it: state={'<argument>': 'return[0]'}."
         )
     several = any(len(arguments[s]) > 1 or len(found) > 1 for s, found in results.items())
-    might_be_loss = (len(pairs) > 1 or in_place) and (("", (), "float"),) in results
-    if several or might_be_loss:
-        return pairs, (
+    maybe_losses = results.get(_ONE_FLOAT, []) if len(pairs) > 1 or in_place else []
+    if several or maybe_losses:
+        return [pair for pair in pairs if pair[1] not in maybe_losses], (
             "nanguard cannot tell which results are the state. Check this guess, remove "
             f"what is not state, and pass it: state={dict(pairs)!r}"
         )

@@ -1,10 +1,14 @@
-"""What every runner has in common: the record of a call, and the options that a call must fit."""
+"""What every runner has in common: the record of a call, and the guard that it goes to."""
+
+from __future__ import annotations
 
 import abc
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
 
 from nanguard._arrays import naming, scalars, screening, statistics
 from nanguard._arrays.predicates import is_deleted
@@ -17,7 +21,34 @@ from nanguard._roles import Roles
 from nanguard._trouble import Contained
 from nanguard.report import ArraySummary
 
+if TYPE_CHECKING:
+    from nanguard._runs.registry import Visit
+
 LeafTypes = Sequence[tuple[str, Any]]  # each checked leaf's path and dtype
+
+
+class Reading(NamedTuple):
+    """What one run of a step gave: whether all was finite, and its scalar results by path."""
+
+    is_finite: bool
+    scalars: Mapping[str, float]
+
+    @classmethod
+    def of_screen(cls, carried: Scalars, screen: np.ndarray) -> Reading:
+        values = carried.values(screen).tolist()
+        return cls(screening.is_finite(screen), dict(zip(carried.paths, values, strict=True)))
+
+    @classmethod
+    def of_outputs(cls, outputs: naming.NamedLeaves, selection: screening.Selection) -> Reading:
+        found = {path: float(np.mean(x)) for path, x in outputs if scalars.is_scalar(x)}
+        return cls(selection.passes(outputs), found)
+
+
+class Rerunnable(NamedTuple):
+    """A step to try on other inputs, by path, with no effects. It uses up the `donated` ones."""
+
+    run: Callable[[Mapping[str, Any]], Reading]
+    donated: Collection[str] = ()
 
 
 class Call(abc.ABC):
@@ -33,12 +64,13 @@ class Call(abc.ABC):
         checked: The leaves that they cover.
         scalars: The scalars that the first one carries, and their `limits`.
         sizes: With `history=`, the `sizes.measure` of those leaves.
-        number: The step, or a scalar that holds it. The guard sets it, and `thread`.
-        update_count: How many updates its state had been through.
+        replaced: What has been put in place of its outputs, by path.
+        number: The step, or a scalar that holds it. The guard sets it, `thread` and `visit`.
         order: If it is read late, its place among the late calls of all functions.
     """
 
     skips_itself = is_settled = is_released = False
+    replaced: Mapping[str, Any] | None = None
     thread: threading.Thread
     order: int
     lag: int
@@ -49,7 +81,7 @@ class Call(abc.ABC):
     checked: LeafTypes
     scalars: Scalars
     limits: Limits
-    update_count: int
+    visit: Visit
     sizes: Any
     number: Any
 
@@ -60,10 +92,24 @@ class Call(abc.ABC):
     def step(self) -> int | None:
         return self.options.as_step(self.number)
 
-    def watched_values(self) -> list[float]:
-        """The scalars that `spikes=` names."""
-        values = self.scalars.values(screening.read(self.screens[0]))
-        return list(values[: self.scalars.watched].tolist())
+    def scalar_values(self) -> np.ndarray:
+        """One for each of `scalars.paths`. They keep nothing alive on the device."""
+        screen = screening.read(self.screens[0]) if self.scalars.paths else screening.TRIPPED
+        return self.scalars.values(screen.tobytes())
+
+    def reading(self) -> Reading:
+        return Reading.of_screen(self.scalars, screening.joined(self.screens))
+
+    def program(self) -> Rerunnable | None:
+        """None if running it again needs the call's own arguments."""
+        return None
+
+    @abc.abstractmethod
+    def rerunnable(self, recover: Callable[[], Replay]) -> Rerunnable: ...
+
+    @abc.abstractmethod
+    def output_leaves(self) -> Sequence[Any]:
+        """In the order of `roles.outputs`. Those of Refs may be missing from the end."""
 
     @abc.abstractmethod
     def prepare(self) -> None:
@@ -123,14 +169,17 @@ class Call(abc.ABC):
         """Free the bad outputs, to make room for the replay."""
         self.result, self.is_released = None, True
 
-    def skipped(self, recover: Callable[[], Replay]) -> Any:
-        """The result, with the incoming state in place of the new one. Raises if it cannot be."""
+    def replace_outputs(self, values: Mapping[str, Any]) -> None:
+        self.result, self.replaced = self.result_with(values), values
+
+    def skip(self, recover: Callable[[], Replay]) -> None:
+        """Put the incoming state in place of the new one, or raise."""
         if self.lag:
             raise CannotReplay("the function has no state that nanguard could find")
         inputs, outputs = dict(self.given()) | dict(recover().inputs), dict(self.outputs())
         old = self.roles.restored(inputs, outputs, lambda: self.trace(recover))
         self._refuse_bad_state(old.items())
-        return self.result_with(old)
+        self.replace_outputs(old)
 
     def _refuse_bad_state(self, leaves: Iterable[tuple[Any, Any]]) -> None:
         if not self.options.selection.passes(leaves):
@@ -161,14 +210,17 @@ class Call(abc.ABC):
         )
 
 
+class Caller(Protocol):
+    """The guard, as a runner sees it during one call."""
+
+    def enter(self, leaves: list[Any], *, donates: bool) -> Limits:
+        """Just before the call. The `leaves` are its arguments', in the order of `Roles.inputs`."""
+
+    def take(self, call: Call) -> Any:
+        """Gives the result. A framework may yet have to write that into the user's objects."""
+
+
 class Runner(Protocol):
     """Runs a watched function at top level."""
 
-    def run(self, arguments: Inputs, limits: Limits, settle: "Settle") -> Any:
-        """Call the function, and return what `settle` makes of the call.
-
-        It is a callback because a framework writes the result into the user's objects afterwards.
-        """
-
-
-Settle = Callable[[Call], Any]
+    def run(self, arguments: Inputs, caller: Caller) -> Any: ...

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.tree_util import tree_leaves
 
 from nanguard import _frameworks
 from nanguard._arrays import screening
@@ -17,14 +18,14 @@ from nanguard._errors import Inputs, UsageError
 from nanguard._options import Options
 from nanguard._program import build
 from nanguard._runners import dump, fitting, fusing
-from nanguard._runners.call import Call, Settle
+from nanguard._runners.call import Call, Caller
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.signature import Flat, Signature
 from nanguard._runners.tape import Entry, Tape
 from nanguard._trouble import Contained, brief
 
 # While a framework's wrapper runs: what `FusedRunner.run` was given.
-_outer: contextvars.ContextVar[tuple[Inputs, Limits, Settle]] = contextvars.ContextVar("outer")
+_outer: contextvars.ContextVar[tuple[Inputs, Caller]] = contextvars.ContextVar("outer")
 
 
 class CannotFuse(Exception):
@@ -68,10 +69,10 @@ class FusedRunner:
         self.poller = screening.Poller()
         self._dumps = dump.is_wanted(options)
 
-    def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:
+    def run(self, arguments: Inputs, caller: Caller) -> Any:
         if self._wrapper is None:
-            return settle(self._call(arguments, limits, None))
-        token = _outer.set((arguments, limits, settle))
+            return caller.take(self._call(arguments, caller, None))
+        token = _outer.set((arguments, caller))
         try:
             return self._wrapper(*arguments[0], **arguments[1])
         finally:
@@ -79,14 +80,16 @@ class FusedRunner:
 
     def _in_place_of_jit(self) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            outer, limits, settle = _outer.get()
-            return settle(self._call((args, kwargs), limits, outer))
+            outer, caller = _outer.get()
+            return caller.take(self._call((args, kwargs), caller, outer))
 
         return call
 
-    def _call(self, arguments: Inputs, limits: Limits, outer: Inputs | None) -> Call:
+    def _call(self, arguments: Inputs, caller: Caller, outer: Inputs | None) -> Call:
         flat, entry = self._record(*arguments) if self.keeps else (None, None)
         args, kwargs = arguments
+        leaves = flat.leaves if flat else tree_leaves(self.signature.traced(args, kwargs))
+        limits = caller.enter(leaves, donates=self.signature.donates)
         if self._takes_limits:
             args = (limits.on_device, *args)
         outputs: list[Any] = []

@@ -13,13 +13,14 @@ import numpy as np
 from nanguard import _frameworks
 from nanguard._arrays import in_place, naming, screening, statistics
 from nanguard._arrays.predicates import is_deleted
+from nanguard._arrays.scalars import Limits
 from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
 from nanguard._program import probes
 from nanguard._program.trace import Trace
 from nanguard._runners import fusing, saved
-from nanguard._runners.call import Call
+from nanguard._runners.call import Call, Reading, Rerunnable
 from nanguard._runners.signature import Flat
 from nanguard._runners.tape import Entry, Rerun
 from nanguard._trouble import Contained
@@ -100,7 +101,7 @@ class FusedCall(Call):
         return self.runner.poller.passes(self.screen)
 
     def has_donated(self) -> bool:
-        return any(self.flat().donated)
+        return bool(self.plan.donated)
 
     def flat(self) -> Flat:
         if self._flat is None:
@@ -146,14 +147,30 @@ class FusedCall(Call):
 
         return trace.visible(jits.plain_jit(run, donate_argnums=0)(state, inputs))
 
-    def skipped(self, recover: Callable[[], Replay]) -> Any:
+    def skip(self, recover: Callable[[], Replay]) -> None:
         if self.plan.held_back is None:
-            return super().skipped(recover)
-        if not self.lag:
+            super().skip(recover)
+        elif not self.lag:
             outputs = self.results() + [ref[...] for ref in self._refs()]
             paths = self.plan.trace.output_paths
             self._refuse_bad_state([(paths[i], outputs[i]) for i in self.plan.held_back])
-        return self.result
+
+    def output_leaves(self) -> list[Any]:
+        return self.results()
+
+    def program(self) -> Rerunnable:
+        plan, runner, selection = self.plan, self.runner, self.options.selection
+
+        def run(values: Mapping[str, Any]) -> Reading:
+            inputs = [values[path] for path in plan.trace.input_paths]
+            if (rerun := runner.reruns[plan]) is None:
+                return Reading.of_outputs(plan.trace.visible(plan.trace.run(inputs)), selection)
+            return Reading.of_screen(plan.scalars, screening.read(rerun(Limits(), inputs)[1][0]))
+
+        return Rerunnable(run, plan.donated)
+
+    def rerunnable(self, recover: Callable[[], Replay]) -> Rerunnable:
+        return self.program()
 
     def given(self) -> naming.NamedLeaves:
         leaves = zip(self.plan.trace.input_paths, self.flat().leaves, strict=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -30,6 +31,7 @@ class Plan:
 
     Attributes:
         boundaries: The names of its checks and `at=` boundaries, in program order.
+        donated: The paths of the arguments that it donates.
         held_back: If the program skips by itself, its `Skip.held_back`.
         acts_outside: Whether it prints or calls back.
         can_rerun: Whether it could run again, with those left out, and give the same results.
@@ -42,6 +44,7 @@ class Plan:
     boundaries: list[str]
     checked: LeafTypes
     scalars: Scalars
+    donated: frozenset[str]
     held_back: Mapping[int, int] | None
     acts_outside: bool
     can_rerun: bool
@@ -84,7 +87,7 @@ class Fusion:
         if options.vet:
             options.vet(trace)
         self.may_be_at_fault = True
-        step = GuardedProgram(trace, self._signature.flatten(args, kwargs), options)
+        step = GuardedProgram(trace, given := self._signature.flatten(args, kwargs), options)
         step.run(functools.partial(run, *args, **kwargs), result_tree)
         fitting.refuse_misfits(options, step.roles, is_first=not self.plans)
         checked = fitting.fitted(options, step.roles).selection.select(step.visible_outputs())
@@ -99,6 +102,7 @@ class Fusion:
             boundaries=step.boundaries,
             checked=[(path, jnp.result_type(leaf)) for path, leaf in checked],
             scalars=step.scalars,
+            donated=frozenset(itertools.compress(trace.argument_paths, given.donated)),
             held_back=step.held_back,
             acts_outside=bool(trace.jaxpr.effects) and holds(trace.jaxpr, build.acts_outside),
             can_rerun=effects.are_repeatable(trace.jaxpr.effects),

@@ -29,7 +29,7 @@ from nanguard._options import Options
 from nanguard._program import capture, leaks, probes
 from nanguard._roles import Roles
 from nanguard._runners import fitting, saved, staged
-from nanguard._runners.call import Call, Settle
+from nanguard._runners.call import Call, Caller, Reading, Rerunnable
 from nanguard._runners.precompiled import Precompiled
 from nanguard._runners.retracing import replay_of
 from nanguard._runners.tape import Entry, Tape
@@ -59,17 +59,18 @@ class PlainRunner:
         self._used_up: dict[int, set[int]] = collections.defaultdict(set)
         self._has_warned = False
 
-    def run(self, arguments: Inputs, limits: Limits, settle: Settle) -> Any:
+    def run(self, arguments: Inputs, caller: Caller) -> Any:
         leaves, tree = naming.flatten(arguments)
         entry = None
         with Contained("could not keep a step's inputs"):
             entry = self._keep(leaves)
+        limits = caller.enter(leaves, donates=False)  # or not by itself
         call = PlainCall(self, arguments, leaves, tree, entry, limits, *self._enclosed(arguments))
         if not (self._calls or (call.failed_check and self.options.stops)):
             fitting.refuse_misfits(self.options, call.roles)
             self._say_what_is_hidden(call)
         self._learn(leaves, call.overwritten)
-        return settle(call)
+        return caller.take(call)
 
     def learn_signature(self, call: "PlainCall") -> tuple[Roles, Options]:
         """The roles of the call's leaves, and the options as they fit those."""
@@ -146,6 +147,12 @@ class PlainRunner:
                 message = f"{self.options.name} is not jitted but donates its arguments, so they "
                 message += "are copied to the host before every call. Watch the jitted function "
                 self.options.emit("nanguard.warning", f"{message}to avoid that.", kind="copying")
+
+
+def _traces_alike(leaf: Any, other: Any) -> bool:
+    if isinstance(leaf, int | float | np.generic):
+        return bool(np.array_equal(leaf, other))
+    return getattr(leaf, "shape", None) == getattr(other, "shape", None)
 
 
 def _wait_for_callbacks() -> None:
@@ -229,6 +236,30 @@ class PlainCall(Call):
 
     def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
         return self._outputs
+
+    def output_leaves(self) -> list[Any]:
+        return [leaf for _, leaf in self._outputs]
+
+    def rerunnable(self, recover: Callable[[], Replay]) -> Rerunnable:
+        def run(values: Mapping[str, Any]) -> Reading:
+            replay, given = recover(), dict(self.given())
+            assert replay.arguments is not None
+            if (
+                odd := {path for path, _ in replay.inputs} - values.keys()
+                or values.keys() - given.keys()
+            ):
+                raise CannotReplay(f"only some of its calls have an argument {min(odd)}")
+            if replay.rerun is not None:
+                return Reading.of_screen(self.scalars, replay.rerun(values))
+            # The trace holds this call's shapes and Python numbers.
+            if other := {p: x for p, x in values.items() if not _traces_alike(x, given[p])}:
+                replay = replay_of(
+                    self.fn, naming.with_argument_leaves(self.fn, *replay.arguments, other)
+                )
+            outputs = replay.trace().run([values.get(path, x) for path, x in replay.inputs])
+            return Reading.of_outputs(replay.trace().visible(outputs), self.options.selection)
+
+        return Rerunnable(run)
 
     def given(self) -> naming.NamedLeaves:
         return naming.argument_leaves(self.fn, *self.tree.unflatten(self.leaves))

@@ -11,9 +11,10 @@ import copy
 import math
 import statistics
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nanguard._arrays.scalars import Limits
+from nanguard._runs.climb import Block, Climb
 
 _BLOCK = 8  # steps. The limit is sent to the device once a block
 _BLOCKS_KEPT = 64
@@ -24,6 +25,8 @@ _RISES_PER_JUMP = 1.5  # differences need more room than ratios, which multiply
 _LEAST_RISE = 0.5  # as a share of the level
 _BEYOND_RECORD = 3.0
 _CROWDED = 6  # spikes that come more often than once in so many steps are part of the data
+
+Start = tuple[int, Any]  # of a block: its first call's update count and step
 
 
 class _Block(NamedTuple):
@@ -38,11 +41,11 @@ class _Trend:
     """One scalar's past."""
 
     def __init__(self) -> None:
-        self.level = math.nan
+        self.level, self.climb = math.nan, Climb()
         self._blocks: tuple[_Block, ...] = ()
         self._record, self._beaten_by = 0.0, 1.0  # the largest ever, and its largest step up
 
-    def add(self, values: Sequence[float], *, is_new_level: bool = False) -> None:
+    def add(self, values: Sequence[float], start: Start, *, is_new_level: bool) -> None:
         if not (values := [value for value in values if math.isfinite(value)]):
             return
         level, peak = statistics.median(values), max(values)
@@ -54,6 +57,9 @@ class _Trend:
         if self._record and not is_new_level:
             self._beaten_by = max(self._beaten_by, min(record / self._record, 1e6))
         self.level, self._record = level, record
+        self.climb = (Climb() if is_new_level else self.climb).after(
+            Block(level, peak - level, *start)
+        )
 
     def limit(self) -> float:
         blocks, level = self._blocks, self.level
@@ -83,12 +89,22 @@ class Baseline:
         self._block: list[Sequence[float]] = []
         self._spikes: collections.deque[tuple[int, Sequence[float]]] = collections.deque()
         self._steps = 0
+        self._start: Start = (0, None)
 
-    def add(self, values: Sequence[float]) -> None:
+    @property
+    def climbs(self) -> list[Climb]:
+        return [trend.climb for trend in self._trends]
+
+    def add(self, values: Sequence[float], call: Start) -> list[int]:
+        """Gives the positions of the scalars whose slow rise has just become notable."""
         self._steps += 1
+        self._start = self._start if self._block else call
         self._block.append(values)
-        if len(self._block) == _BLOCK:
-            self._take(self._block)
+        if len(self._block) < _BLOCK:
+            return []
+        known = {i for i, climb in enumerate(self.climbs) if climb.is_notable}
+        self._take(self._block)
+        return [i for i, climb in enumerate(self.climbs) if climb.is_notable and i not in known]
 
     def add_spike(self, values: Sequence[float], most: int) -> bool:
         """Gives True if `most` spikes have come so thickly that they now count as normal."""
@@ -119,6 +135,6 @@ class Baseline:
             self._trends = [_Trend() for _ in rows[-1]]
         for i, trend in enumerate(self._trends):
             block = [row[i] for row in rows if len(row) == len(self._trends)]
-            trend.add(block, is_new_level=is_new_level)
+            trend.add(block, self._start, is_new_level=is_new_level)
         self._block = []
         self.limits = Limits([x.limit() for x in self._trends], [x.level for x in self._trends])

@@ -14,7 +14,7 @@ from nanguard._runners import fitting
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.unmatched import UnmatchedGlobs
-from nanguard._runs.snapshots import Snapshot
+from nanguard._runs.recovery import Recovery
 from nanguard._switch.inferred_options import OptionInference
 from nanguard._trouble import Contained
 from nanguard._watch import guard
@@ -96,15 +96,12 @@ class SwitchGuard(guard.Guard):
             self._signatures.clear()
         return remaining
 
-    def _look_back(self, failure: Failure, call: Call) -> tuple[Past, Snapshot | None]:
-        past, stable = super()._look_back(failure, call)
+    def _look_back(self, recovering: Recovery) -> Past:
         may_have_state = self._inference.state_detector.is_possible
-        return dataclasses.replace(past, may_have_state=may_have_state), stable
+        return dataclasses.replace(super()._look_back(recovering), may_have_state=may_have_state)
 
-    def _restore(
-        self, call: Call, failure: Failure, past: Past, stable: Snapshot | None
-    ) -> Outcome:
+    def _restore(self, call: Call, recovering: Recovery, newest: Call | None) -> Outcome:
         if self._inference.state_detector.is_absent:
             reason = "no result has come back as an argument, so the function has no state"
             raise CannotReplay(reason)
-        return super()._restore(call, failure, past, stable)
+        return super()._restore(call, recovering, newest)

@@ -55,7 +55,7 @@ class OptionInference:
         if call.skips_itself and call.lag:  # too late to take that back
             return failure, learnt
         if call.skips_itself:
-            call.result = call.result_with(dict(call.outputs_again(failure.recover)))
+            call.replace_outputs(dict(call.outputs_again(failure.recover)))
         return None, learnt
 
 

@@ -23,19 +23,41 @@ class Backlog(dict[threading.Thread, collections.deque[Call]]):
                 self.pop(ended, None)
         return self.setdefault(thread, collections.deque())
 
+    def hand_over(self, lineage: object, old: threading.Thread, new: threading.Thread) -> None:
+        """A run has moved to another thread, and its failures go with it."""
+        for call in [x for x in list(self.get(old, ())) if x.visit.lineage is lineage]:
+            if _claim(self[old], call):
+                call.thread = new
+                self.of(new).append(call)
+
     def is_healthy(self, thread: threading.Thread) -> bool:
         with Contained():
             return all(call.passes_screen() for call in list(self.get(thread, ())))
         return False
 
 
-def catch_up(unread: collections.deque[Call], lag: int, settle: Callable[[Call], object]) -> None:
-    """Settle all but the latest `lag` calls."""
-    while len(unread) > lag:
-        try:
-            call = unread.popleft()
-        except IndexError:  # `sync` has taken it, on another thread
-            return
+def _claim(unread: collections.deque[Call], call: Call) -> bool:
+    try:
+        unread.remove(call)
+    except ValueError:  # it has been taken back, or `sync` has taken it on another thread
+        return False
+    return True
+
+
+def catch_up(
+    unread: collections.deque[Call],
+    lag: int,
+    settle: Callable[[Call], object],
+    can_wait: Callable[[Call], bool] | None = None,
+) -> None:
+    """Settle all but the latest `lag` calls. One that `can_wait` holds up the rest of its run."""
+    waiting = set()
+    for call in list(unread)[: -lag or None]:
+        if can_wait and (call.visit.lineage in waiting or can_wait(call)):
+            waiting.add(call.visit.lineage)
+            continue
+        if not _claim(unread, call):
+            continue
         try:
             settle(call)
         except KeyboardInterrupt:

@@ -1,7 +1,6 @@
 """The loop around each call: run, read the screen (now or late), and pass a failure on."""
 
 import collections
-import dataclasses
 import functools
 import math
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 import jax
 
 from nanguard import _frameworks, _settings
+from nanguard._arrays.scalars import Limits
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
 from nanguard._errors import Inputs, NumericalInstabilityException
@@ -27,18 +27,19 @@ from nanguard._runners.fused import CannotFuse, FusedRunner
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.plain import PlainRunner, Signatures
 from nanguard._runners.unmatched import UnmatchedGlobs
-from nanguard._runs import rollback
-from nanguard._runs.course import ScalarHistory
-from nanguard._runs.memory import RunHistory
-from nanguard._runs.snapshots import Snapshot
+from nanguard._runs import recovery
+from nanguard._runs.recovery import Recovery
+from nanguard._runs.registry import Registry, Visit
+from nanguard._runs.run import Setbacks
 from nanguard._trouble import Contained
 from nanguard._watch import backlog, equinox_errors, guilty_line, interrupts
 from nanguard._watch.backlog import Backlog, catch_up
 from nanguard._watch.policy import Policy
+from nanguard._watch.steps import StepLeaf
 from nanguard._watch.waiting import Waiting, advice
 
 _HEALTH_INTERVAL = 10.0  # seconds
-_COUNT = object()  # in place of the number of calls, which threads share
+_CALLS_A_FAILURE_WAITS = 64  # for its own run's next call, which a rollback needs
 
 started: set[str] = set()  # the names of the functions that have been guarded
 
@@ -55,14 +56,13 @@ class Guard:
         self._backlog = Backlog()
         self.fn, self.options, self.policy = fn, options, Policy()
         self.calls = self._failures = 0
-        self.memory = RunHistory(options)
+        self.runs, self._step_leaf = Registry(options), StepLeaf()
         self._interprets = _settings.INTERPRET.read()
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._signatures: Signatures = {}
         self._said: set[str] = set()
         self._health_due = 0.0
         self._unmatched, self._roles_seen = UnmatchedGlobs(options), weakref.WeakSet[Roles]()
-        self._skips: dict[threading.Thread | None, int] = {}  # in a row
         self._waiting = None if options.lag else Waiting()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -105,27 +105,13 @@ class Guard:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
         runner = self._runners.get(is_eager) or self._new_runner(is_eager, (args, kwargs))
-        options = self.options
-        number = options.ask_step((args, kwargs)) if callable(options.step) else _COUNT
-        course, snapshot = self.memory.course_of(threading.current_thread()), None
-        if options.keeps_stable:
-            with Contained("could not keep a stable state"):
-                snapshot = course.snapshots.take_if_due(
-                    (args, kwargs), course.update_count, course.baseline
-                )
-        take = functools.partial(self._take, number, course, snapshot)
+        turn = _Turn(self, (args, kwargs))
         try:
-            return runner.run((args, kwargs), course.baseline.limits, take)
+            return runner.run(turn.arguments, turn)
         except CannotFuse as error:
-            reason = str(error)
-        fallback = PlainRunner(self.fn, options, self._signatures)
-
-        def settle(call: Call) -> Any:  # the bare step works, so the fault was nanguard's
-            self._runners[is_eager] = fallback
-            self._say_not_fused(reason)
-            return take(call)
-
-        return fallback.run((args, kwargs), course.baseline.limits, settle)
+            turn.not_fused = str(error)
+        turn.fallback = is_eager, PlainRunner(self.fn, self.options, self._signatures)
+        return turn.fallback[1].run(turn.arguments, turn)
 
     def _new_runner(self, is_eager: bool, arguments: Inputs) -> Runner:
         runner: Runner = PlainRunner(self.fn, self.options, self._signatures)
@@ -142,33 +128,39 @@ class Guard:
         self._runners[is_eager] = runner
         return runner
 
-    def _take(
-        self, number: object, course: ScalarHistory, snapshot: Snapshot | None, call: Call
-    ) -> Any:
+    def _take(self, turn: "_Turn", call: Call) -> Any:
         """Settle the call now; or with `lag`, an earlier one."""
+        if turn.fallback:  # the bare step works, so the fault was nanguard's
+            self._runners[turn.fallback[0]] = turn.fallback[1]
+            self._say_not_fused(turn.not_fused)
         try:
-            call.number, call.thread = number, threading.current_thread()
-            if number is _COUNT:
-                call.number = self.calls
-            self.calls += 1
-            call.update_count, course.update_count, course.newest = (
-                course.update_count,
-                course.update_count + 1,
-                call,
+            call.visit, call.thread, call.number = (
+                turn.visit,
+                threading.current_thread(),
+                self.calls,
             )
-            if snapshot:
-                snapshot.name_after(call)
+            if callable(self.options.step):
+                call.number = turn.step
+            elif self.options.step:
+                call.number = self._step_leaf.number(call, turn.leaves, turn.step, self.calls)
+            self.calls += 1
+            self.runs.dispatched(call, turn.leaves)
             self._admit(call)
             if call.lag or self._backlog:
-                catch_up(self._queue(call), call.lag, self._settle)
+                can_wait = self.options.on_error == "rollback" and functools.partial(
+                    _can_wait, call
+                )
+                settle = functools.partial(self._settle, newest=call)
+                catch_up(self._queue(call), call.lag, settle, can_wait or None)
             else:
-                self._settle(call)
+                self._settle(call, call)
         except KeyboardInterrupt:
             if not self._can_return_despite_interrupt(call):
                 raise
         finally:
-            course.newest = None
-        result, call.result = call.result, None
+            if call.replaced is not None:
+                self.runs.handed_back(call, turn.leaves, call.replaced)
+        result, call.result, call.replaced = call.result, None, None
         return result
 
     def _admit(self, call: Call) -> None:
@@ -179,16 +171,19 @@ class Guard:
             self.check_globs(call.roles)
 
     def _queue(self, call: Call) -> collections.deque[Call]:
-        unread = self._backlog.of(call.thread)
-        call.order = next(backlog.order)
+        lineage, thread, call.order = call.visit.lineage, call.thread, next(backlog.order)
+        was_empty = not self._backlog.get(thread)
+        if lineage.thread not in (None, thread):
+            self._backlog.hand_over(lineage, lineage.thread, thread)
+        lineage.thread, unread = thread, self._backlog.of(thread)
         unread.append(call)
-        if len(unread) == 1:
-            pending.drain_later(self.drain, call.thread, weakly=True)
+        if was_empty:
+            pending.drain_later(self.drain, thread, weakly=True)
         return unread
 
     def _can_return_despite_interrupt(self, call: Call) -> bool:
         if self.options.on_error == "skip" and not (call.skips_itself or call.lag):
-            self._settle(call)  # or the state might be a bad one
+            self._settle(call, call)  # or the state might be a bad one
         if call.is_released or not (call.has_donated() and interrupts.postpone()):
             return False
         if not (call.is_settled or call.lag):
@@ -210,14 +205,15 @@ class Guard:
 
     # Settling
 
-    def _settle(self, call: Call) -> None:
+    def _settle(self, call: Call, newest: Call | None = None) -> None:
+        """`newest` is the call that is about to return, if any is."""
         if call.is_settled:
             return
         start = time.perf_counter()
         passes = call.passes_screen()
         if self._waiting and (share := self._waiting.add(start)):
             self._say_what_waiting_costs(share, call)
-        self.memory.note(call, passes=passes)
+        self.runs.settled(call, passes=passes)
         if not passes:
             with undisturbed():
                 failure = self._failure_of(call)
@@ -227,12 +223,11 @@ class Guard:
                         self._backlog.of(call.thread).clear()
                         return
                 if failure:
-                    self._fail(call, failure)
+                    self._fail(call, failure, newest)
                     return
         else:
             self._note_finite(call)
-        call.is_settled = True
-        self.note_healthy(call.thread)
+        call.is_settled, self.policy.last_report = True, None
         if start > self._health_due:
             self._report_health(call)
 
@@ -242,63 +237,64 @@ class Guard:
     def _failure_of(self, call: Call) -> Failure | None:
         return call.failure()
 
-    def _look_back(self, failure: Failure, call: Call) -> tuple[Past, Snapshot | None]:
-        past, stable = self.memory.look_back(failure, call)
-        if stable is not None and not self._sees_a_frameworks_arguments():
-            step, restore = self.options.as_step(stable.number), stable.arguments
-            past = dataclasses.replace(past, stable=lambda: (step, restore()))
-        return past, stable
+    def _look_back(self, recovering: Recovery) -> Past:
+        is_wanted = self.options.stops or self.options.restores or self.options.bundle_dir
+        return recovering.past(
+            has_stable=bool(is_wanted) and not self._sees_a_frameworks_arguments()
+        )
 
-    def _fail(self, call: Call, failure: Failure) -> None:
-        if self.options.stops:
+    def _fail(self, call: Call, failure: Failure, newest: Call | None) -> None:
+        options = fitting.fitted(self.options, call.roles)
+        if options.stops:
             call.release_result()
             for later in self._backlog.get(call.thread, ()):
                 later.release_result()
-        past, stable = self._look_back(failure, call)
-        outcome = Outcome("raise" if self.options.stops else "go on")
-        if self.options.restores:
+        recovering = Recovery(call, failure, options)
+        past, outcome = self._look_back(recovering), Outcome("raise" if options.stops else "go on")
+        if options.restores:
             with Contained() as restoring:
-                outcome = self._restore(call, failure, past, stable)
+                outcome = self._restore(call, recovering, newest)
             if restoring.reason:
-                what = "skipped" if self.options.on_error == "skip" else "rolled back"
+                what = "skipped" if options.on_error == "skip" else "rolled back"
                 outcome = Outcome("raise", refusal=f"Not {what}: {restoring.reason}")
-            if self.options.on_error == "skip":
-                outcome = self._counted(outcome, call.thread)
         call.is_settled = True
         self._failures += 1
         try:
-            self.policy.respond(failure, past, outcome, fitting.fitted(self.options, call.roles))
+            self.policy.respond(failure, past, outcome, options)
         except BaseException as error:
-            if self.options.stops or not isinstance(error, KeyboardInterrupt):
-                backlog.note_stop(call.thread)
-                self.memory.course_of(call.thread).note_stop(stable if past.rise else None)
-                with Contained(), undisturbed():  # if the inputs are gone, the report says so
-                    call.put_back(failure.recover())
+            if options.stops or not isinstance(error, KeyboardInterrupt):
+                self._stop(call, failure, newest)
             raise
         finally:
-            if self.memory.note_spike(call, failure):
-                self._skips.pop(call.thread, None)
+            recovering.note_spike()
 
-    def _restore(
-        self, call: Call, failure: Failure, past: Past, stable: Snapshot | None
-    ) -> Outcome:
+    def _restore(self, call: Call, recovering: Recovery, newest: Call | None) -> Outcome:
         if self.options.on_error == "skip":
-            call.result = call.skipped(failure.recover)
-            return Outcome("skip")
-        course = self.memory.course_of(call.thread)
-        number = rollback.roll_back(self.fn, call, failure, past, course, stable)
-        unread = self._backlog.of(call.thread)
-        while unread:  # they come after the failure, and have been taken back with it
-            unread.pop().is_settled = True
-        return Outcome("rollback", to_step=self.options.as_step(number))
-
-    def _counted(self, outcome: Outcome, thread: threading.Thread | None) -> Outcome:
-        if (skips := self._skips.pop(thread, 0)) >= self.options.max_skips:
-            reason = f"max_skips={self.options.max_skips} steps in a row already were"
-            return Outcome("raise", refusal=f"Not skipped: {reason}")
-        if outcome.action == "skip":
-            self._skips[thread] = skips + 1
+            return recovering.skip()
+        outcome, unread = recovering.roll_back(newest), self._backlog.of(call.thread)
+        if recovering.why_untested:
+            message = (
+                f"{self.options.name} cannot be run again to test if it has diverged, so it goes "
+            )
+            message += (
+                f"back to a snapshot only at its third failure in a row: {recovering.why_untested}"
+            )
+            self.warn_once("untested", message)
+        for later in [x for x in unread if x.visit.lineage is call.visit.lineage]:
+            unread.remove(later)  # it has been taken back with the failure
+            later.is_settled = True
         return outcome
+
+    def _stop(self, call: Call, failure: Failure, newest: Call | None) -> None:
+        """An exception is leaving. The caller may go on from its `inputs`, or from anywhere."""
+        backlog.note_stop(call.thread)
+        call.visit.run.update_count = call.visit.update_count
+        call.visit.run.snapshots.forget_from(0)
+        with Contained(), undisturbed():  # if the inputs are gone, the report says so
+            call.put_back(replay := failure.recover())
+            if newest is not None and newest.visit.lineage is call.visit.lineage:
+                inputs = dict(replay.inputs)
+                newest.replaced = {out: inputs.get(arg) for out, arg in call.roles.state.items()}
 
     def _sees_a_frameworks_arguments(self) -> bool:
         """As the switch does, which guards the jit inside a framework's wrapper."""
@@ -317,20 +313,24 @@ class Guard:
         self._unmatched.note(self.options.name, roles)
         self._unmatched.warn(self.options)
 
-    def note_healthy(self, thread: threading.Thread | None = None) -> None:
+    def note_healthy(self) -> None:
         self.policy.last_report = None
-        if self._skips:
-            self._skips.pop(thread, None)
+        self.runs.traced.setbacks = Setbacks(self.options)
 
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None:
-        self.memory.note_sizes(step, checked, sizes)
+        run = self.runs.traced
+        run.update_count += 1
+        self.runs.note_sizes(run, run.update_count, step, checked, sizes)
 
     def respond(self, failure: Failure, options: Options) -> None:
         self._failures += 1
-        outcome = Outcome("raise" if self.options.stops else "go on")
-        if self.options.restores:
-            outcome = self._counted(Outcome("skip"), None)
-        self.policy.respond(failure, self.memory.look_back(failure, None)[0], outcome, options)
+        run, outcome = self.runs.traced, Outcome("raise" if options.stops else "go on")
+        if options.restores:
+            with Contained() as skipping:
+                run.setbacks.count_skip(recovery.SKIPPED_IN_A_ROW)
+            refusal = skipping.reason and f"Not skipped: {skipping.reason}"
+            outcome = Outcome("raise", refusal=refusal) if refusal else Outcome("skip")
+        self.policy.respond(failure, recovery.past_of_traced_calls(run, options), outcome, options)
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
@@ -354,5 +354,35 @@ class Guard:
             step=self.options.as_step(call.number),
             calls=self.calls,
             failures=self._failures,
-            **(self.memory.recorder.latest() if self.memory.recorder else {}),
+            **(sizes.latest() if (sizes := call.visit.run.sizes) else {}),
         )
+
+
+class _Turn:
+    """One top-level call, from before its dispatch to its result: the runner's `Caller`."""
+
+    __slots__ = ("_guard", "arguments", "fallback", "leaves", "not_fused", "step", "visit")
+    leaves: list[Any]
+    visit: Visit
+
+    def __init__(self, guard: Guard, arguments: Inputs) -> None:
+        self._guard, self.arguments, self.not_fused = guard, arguments, ""
+        self.fallback: tuple[bool, Runner] | None = None
+        self.step: Any = guard.options.ask_step(arguments) if guard.options.step else None
+
+    def enter(self, leaves: list[Any], *, donates: bool) -> Limits:
+        guard, self.leaves = self._guard, leaves
+        if isinstance(guard.options.step, str):
+            self.step = guard._step_leaf.copies(leaves)
+        self.visit = guard.runs.enter(leaves, self.arguments)
+        return self.visit.run.baseline.limits
+
+    def take(self, call: Call) -> Any:
+        return self._guard._take(self, call)
+
+
+def _can_wait(newest: Call, call: Call) -> bool:
+    """Whether a failure is of another run than the newest call, which looks set to go on too."""
+    is_other = call.visit.lineage is not newest.visit.lineage and newest.visit.arrival.is_known
+    is_recent = newest.order - call.order < _CALLS_A_FAILURE_WAITS
+    return is_other and is_recent and not call.passes_screen()

@@ -73,7 +73,7 @@ class Watched(Wrapper, Generic[_P, _R]):
     @property
     def history(self) -> dict[str, Any]:
         """The run so far, as in `Report.history`. With `lag`, without the calls that are unread."""
-        return self._guard.memory.history()
+        return self._guard.runs.history()
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:

@@ -34,13 +34,11 @@ def test_a_runaway_leads_the_report_and_a_state_from_before_it_is_kept(route, la
     assert pickle.loads(pickle.dumps(error)).stable is None
 
 
-@pytest.mark.parametrize(("onset", "number"), [(0, 0), (3, 0), (30, 0), (70, 32), (1100, 1024)])
-def test_the_stable_state_is_from_before_an_early_or_a_late_onset(onset, number):
+@pytest.mark.parametrize(("onset", "number"), [(0, 0), (3, 0), (30, 16), (62, 32), (1100, 1088)])
+def test_the_stable_state_is_the_latest_from_before_the_onset(onset, number):
     step = nanguard.watch(jax.jit(runs.step), keep_stable=True)
     error = failure(runs.train, step, 2000, hot=range(onset, 2000))
-    assert error.stable[0] <= number <= error.report.onset
-    assert error.stable[1][0][0]["count"] == error.stable[0] >= number - 16
-    assert len(step._guard.memory._latest.snapshots._kept) <= 4
+    assert error.stable[1][0][0]["count"] == error.stable[0] == number
 
 
 def test_there_is_no_stable_state_unless_one_was_kept_before_the_failure():
@@ -114,7 +112,11 @@ SERIES = {
     "after a long fall": (np.exp(-T / 50 + (T - 580).clip(0)) * NOISE, (579, 583)),
     "after a new dataset": (np.where(T < 300, 1, 3) * np.exp((T - 580).clip(0)), (580, 582)),
     "a jump that stays": (np.where(T < 500, 1, 1e20) * NOISE, (500, 500)),
-    "downwards": (-np.exp((T - 580).clip(0)), (580, 582)),
+    "downwards": (-np.exp((T - 580).clip(0)), None),
+    "a fall through zero": (1 - T / 100 + NOISE / 50, None),
+    "up from below zero": (np.exp((T - 580).clip(0)) - 5 - NOISE, (582, 584)),
+    "from sign to sign": ((-3.0) ** (T - 580).clip(0) * NOISE, (580, 583)),
+    "a higher level that has settled": (np.where(T < 450, 1, 300) * NOISE, None),
 }
 
 
@@ -236,3 +238,83 @@ def test_a_runaway_counts_also_if_it_reaches_the_bad_result_only_through_later_c
     error = failure(train, watched, jnp.ones(2), jnp.ones(2))
     assert error.report.cause == "divergence"
     assert error.stable[0] <= 100
+
+
+@pytest.mark.parametrize("keep_stable", [False, True])
+@pytest.mark.parametrize("route", ["donating", "plain"])
+def test_a_loss_that_rises_with_its_data_is_no_divergence(route, keep_stable):
+    def train(step, state):
+        for number in range(400):
+            batch = runs.batch(number)
+            batch["x"] *= 2.0 ** max(number - 100, 0)
+            state, _ = step(state, batch, runs.CALM * (number < 100))
+
+    error = failure(train, runs.watched(route, keep_stable=keep_stable), runs.new_state())
+    assert error.report.history["return[1]"]["growing_since"] == 101
+    assert (error.report.cause, error.report.onset) == ("overflow", None)
+    assert not keep_stable or error.stable[0] == 128
+
+
+def test_a_rise_that_cannot_be_tested_is_told_as_that():
+    def train(step, w):
+        for number in range(400):
+            w, _ = step(w, jnp.ones(2) * (3 if number > 99 else 1))
+
+    step = nanguard.watch(jax.jit(lambda w, x: (w * x[0], w @ w)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("nanguard._runs.snapshots._MOST_BATCH_BYTES", 4)
+        report = failure(train, step, jnp.ones(3)).report
+    assert (report.cause, report.onset) == ("overflow", None)
+    assert "could not be tested: a batch of this size is kept only with keep_stable" in report.hint
+
+
+def drift(w, x, push):
+    return w * push, {"loss": jnp.mean(w**2) * (1 + jnp.mean(x) / 10)}
+
+
+def drifting(step, push, steps):
+    """From step 700 the loss grows slowly, and then the weights are ruined at once."""
+    w = jnp.ones(3)
+    for number in range(702 + steps):
+        factor = 1.0 if number < 700 else push if number < 700 + steps else 1e30
+        w, _ = step(w, runs.batch(number)["x"], factor)
+    return w
+
+
+@pytest.mark.parametrize(("push", "steps"), [(1.002, 3000), (1.015, 400)])
+def test_a_slow_rise_is_warned_of_and_a_state_from_just_before_it_is_kept(push, steps, events):
+    step = nanguard.watch(jax.jit(drift), spikes="loss", keep_stable=True)
+    error = failure(drifting, step, push, steps)
+    (warning,) = named(events, "warning")
+    assert (warning["kind"], warning["leaf"]) == ("rising", "return[1]['loss']")
+    assert 8 < push ** (2 * (warning["step"] - 700)) < 32
+    assert error.report.cause == "divergence"
+    assert abs(error.stable[0] - 700) < 64
+    assert error.stable[1][0][0][0] < 1.1
+
+
+@pytest.mark.parametrize(
+    ("steps", "back_to"), [(200, 896), (400, 640)], ids=["far", "absurdly far"]
+)
+def test_a_rollback_undoes_a_slow_rise_at_once_only_if_that_went_absurdly_far(
+    steps, back_to, events
+):
+    drifting(nanguard.watch(jax.jit(drift), spikes="loss", on_error="rollback"), 1.015, steps)
+    assert [event["to_step"] for event in named(events, "rolled_back")] == [back_to]
+
+
+def test_a_slow_rise_is_undone_when_the_short_way_back_has_not_helped(events):
+    def step(w, x, push):
+        new, metrics = drift(w, x, push)
+        return new, metrics["loss"] + jnp.sqrt(20 - w[0]) * 0
+
+    step, w = nanguard.watch(jax.jit(step), on_error="rollback"), jnp.ones(3)
+    for number in range(960):
+        w, _ = step(w, runs.batch(number)["x"], 1.015 if number >= 700 else 1.0)
+    assert [event["to_step"] for event in named(events, "rolled_back")][:2] == [896, 512]
+
+
+def test_a_rate_that_is_passed_as_an_array_is_not_taken_for_state():
+    step = nanguard.watch(jax.jit(lambda state, x, rate: runs.step(state, x, rate)))
+    as_array = lambda state, x, rate: step(state, x, jnp.float32(rate))  # noqa: E731
+    assert failure(runs.train, as_array, 999, hot=FOR_EVER).report.cause == "divergence"

@@ -194,11 +194,12 @@ SKIPPING = {
 @pytest.mark.parametrize("advance", [_in_a_loop, _in_a_branch])
 def test_a_raw_key_is_known_by_its_use(advance, route):
     def step(state, x):
-        noise = jax.random.normal(jax.random.fold_in(state["a"], state["key_hits"][0]))
+        noise = jax.random.normal(jax.random.fold_in(state["a"], state["hits"][0]))
         w = state["w"] + noise * logarithm(x).sum()
-        return {"w": w, "a": advance(state["a"]), "key_hits": state["key_hits"] + 1}
+        return jax.tree.map(lambda x: x + 1, state) | {"w": w, "a": advance(state["a"])}
 
-    state = {"w": jnp.ones(3), "a": jax.random.PRNGKey(0), "key_hits": jnp.zeros(2, "uint32")}
+    state = {"w": jnp.ones(3), "a": jax.random.PRNGKey(0), "hits": jnp.zeros(2, "uint32")}
+    state["key_count"] = jnp.uint32(0)
     state = route(nanguard.watch(on_error="skip"), step)(state, BAD)
-    assert state["key_hits"].tolist() == [0, 0]
+    assert [*state["hits"].tolist(), state["key_count"]] == [0, 0, 0]
     assert_same_bits(state["a"], advance(jax.random.PRNGKey(0)))

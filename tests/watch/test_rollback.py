@@ -87,5 +87,59 @@ def test_refs_and_shardings_come_back_and_keys_move_on(lag):
     state = {"w": sharded(jnp.zeros(8)), "key": jnp.copy(key)}
     for number in range(26 + lag):
         state, key = step(count, state, np.nan if number == 25 else 1.0), jax.random.fold_in(key, 0)
-    assert count[...][0] == state["w"][0] == 16
+    assert count[...][0] == state["w"][0] == 25
     assert state["w"].sharding.spec == jax.P("data") and state["key"] == key
+
+
+def gaussian(log_std, x):
+    """Its loss falls from 1, through 0, to about -4."""
+    loss, grad = jax.value_and_grad(lambda s: jnp.mean((x * jnp.exp(-s)) ** 2 / 2 + s))(log_std)
+    return log_std - 0.02 * grad, loss
+
+
+def test_a_loss_that_falls_below_zero_has_not_run_away(events):
+    step, log_std = nanguard.watch(jax.jit(gaussian), on_error="rollback"), jnp.ones(2)
+    for number in range(801):
+        log_std, _ = step(
+            log_std, runs.batch(number, [0] * (number == 800), np.nan)["x"][:, :2] / 99
+        )
+    (event,) = named(events, "rolled_back")
+    assert (event["to_step"], event["history"]["return[1]"]["growing_since"]) == (800, None)
+
+
+@routes
+@pytest.mark.parametrize("since", [2, 30])
+def test_a_nan_batch_after_a_change_of_data_costs_one_step(route, since, events):
+    step, state = watched(route), runs.new_state()
+    for number in range(121):
+        batch = runs.batch(number, [0] * (number == 120), np.nan)
+        batch["y"] *= -30 if number >= 120 - since else 1
+        state, _ = step(state, batch, runs.CALM)
+    assert [event["to_step"] for event in named(events, "rolled_back")] == [120]
+
+
+def test_a_snapshot_that_had_diverged_already_is_passed_over(events):
+    runs.train(watched(), 150, hot=range(125, 137))
+    assert [event["to_step"] for event in named(events, "rolled_back")] == [64]
+
+
+def test_a_snapshot_whose_loss_rose_with_its_data_is_not_passed_over(events):
+    step, state = watched(), runs.new_state()
+    for number in range(150):
+        batch = runs.batch(number)
+        batch["y"] *= 1.2 ** min(max(number - 100, 0), 32)
+        state, _ = step(state, batch, runs.HOT if 132 <= number < 142 else 0.3)
+    assert [event["to_step"] for event in named(events, "rolled_back")] == [128]
+
+
+def test_a_step_that_cannot_be_tried_goes_back_at_its_third_failure_in_a_row(events):
+    def step(state, batch, rate):
+        state, loss = jax.jit(runs.step)(state, batch, rate)
+        return state, float(loss)
+
+    step = nanguard.watch(
+        step, on_error="rollback", spikes="return[1]", state={"state": "return[0]"}
+    )
+    runs.train(step, 120, scaled={80: [0]}, by=np.nan, hot=[100])
+    assert [event["to_step"] for event in named(events, "rolled_back")] == [80, 101, 102, 64]
+    assert [event["kind"] for event in named(events, "warning")] == ["untested"]

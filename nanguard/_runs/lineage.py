@@ -1,0 +1,222 @@
+"""Whose state a call was given: which earlier call's result it descends from.
+
+Mostly it is that very result, and the arrays' identity tells. If another function came in between,
+their values must: the state has to lie about as near to the result as one update moves it.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nanguard._arrays.predicates import is_deleted
+from nanguard._roles import Roles
+from nanguard._runs.samples import Sample
+
+if TYPE_CHECKING:
+    from nanguard._runs.run import Run
+
+_MOST_SAMPLED = 16  # leaves
+_NEAR = 0.25  # as a share of a leaf's size
+_UPDATES_AWAY = 8.0
+_RUINED = 1e3  # times its size. Such a leaf is no other model's
+
+
+class Layout(NamedTuple):
+    """Where the leaves that identify a state stand, in calls of one signature.
+
+    Attributes:
+        leaf_count: How many leaves the arguments have.
+        inputs: Their positions among those, and `outputs` among the call's outputs.
+        paths: Their paths as outputs.
+        arrays: Which of them are more than a scalar, such as a total that the loop resets.
+        sampled: Which of those are compared by value, and their `shapes`.
+        is_mutable: Whether any is a Ref or a numpy array, whose identity says nothing of its value.
+    """
+
+    leaf_count: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    paths: tuple[str, ...]
+    arrays: frozenset[int]
+    sampled: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    is_mutable: bool
+
+    @classmethod
+    def of(cls, roles: Roles, leaves: Sequence[Any]) -> Layout | None:
+        """None if the function has no state among its arguments."""
+        inputs = dict(zip(roles.inputs, range(len(leaves)), strict=False))
+        wanted = inputs.keys() & roles.weights
+        pairs = {arg: out for out, arg in roles.state.items() if arg in wanted}
+        if not pairs or len(roles.inputs) < len(leaves):
+            return None
+        outputs = {path: i for i, path in enumerate(roles.outputs)}
+        state = [leaves[inputs[path]] for path in pairs]
+        shapes = [getattr(leaf, "shape", ()) for leaf in state]
+        arrays = [i for i, shape in enumerate(shapes) if math.prod(shape) > 1] or range(len(state))
+        spread = np.linspace(0, len(arrays) - 1, min(len(arrays), _MOST_SAMPLED))
+        sampled = tuple(arrays[round(place)] for place in spread)
+        in_place = (leaves[inputs[arg]] for arg, out in pairs.items() if arg == out)
+        return cls(
+            leaf_count=len(leaves),
+            inputs=tuple(inputs[path] for path in pairs),
+            outputs=tuple(outputs[path] for path in pairs.values()),
+            paths=tuple(pairs.values()),
+            arrays=frozenset(arrays),
+            sampled=sampled,
+            shapes=tuple(shapes[i] for i in sampled),
+            is_mutable=any(type(leaf) in (jax.Ref, np.ndarray) for leaf in in_place),
+        )
+
+    def state_among(self, leaves: Sequence[Any]) -> list[Any] | None:
+        return [leaves[i] for i in self.inputs] if len(leaves) == self.leaf_count else None
+
+    def sample(self, state: Sequence[Any]) -> Sample | None:
+        """None if these are leaves of another model, or are gone."""
+        leaves = [state[i] for i in self.sampled]
+        fits = tuple(getattr(leaf, "shape", ()) for leaf in leaves) == self.shapes
+        return Sample(leaves, self.shapes) if fits and not any(map(is_deleted, leaves)) else None
+
+
+class Likeness(NamedTuple):
+    """How a state compares with a lineage's last result.
+
+    Attributes:
+        distance: How far apart they are. It ranks the lineages.
+        descends: Whether it is near enough to be that result, slightly changed.
+        gaps: By sampled leaf, if they are alike at all.
+    """
+
+    distance: float
+    descends: bool
+    gaps: np.ndarray | None = None
+
+
+_UNLIKE = Likeness(np.inf, False)
+
+Refs = list["weakref.ref[Any] | None"]
+
+
+class Lineage:
+    """The last call of one chain: weak references to its state, and perhaps samples of it.
+
+    Attributes:
+        run: What is remembered of the chain. None until a fork of one is taken up.
+        is_established: Whether any call has gone on from another in it.
+        last_call: The number of that call among the function's, and `thread` the one that made it.
+        longest_pause: The most calls that have come between two of its own.
+        update_count: How many updates the state had been through before that call.
+        usual_gaps: How far the loop itself is known to move each sampled leaf between calls.
+    """
+
+    run: Run | None = None
+    layout: Layout | None = None
+    thread: threading.Thread | None = None
+    is_established = False
+    last_call = longest_pause = update_count = 0
+    usual_gaps: Any = 0.0
+    given: Refs = []  # noqa: RUF012
+    returned: Refs = []  # noqa: RUF012
+    first: Sample | None = None
+    before: Sample | None = None
+    after: Sample | None = None
+    _motion: Any = 0.0
+
+    def was_given(self, leaves: Sequence[Any]) -> bool:
+        return self._are(self.given, leaves)
+
+    def has_returned(self, leaves: Sequence[Any]) -> bool:
+        return self._are(self.returned, leaves)
+
+    def _are(self, refs: Refs, leaves: Sequence[Any]) -> bool:
+        if not refs or (layout := self.layout) is None:
+            return False
+        if len(leaves) != layout.leaf_count:  # another signature, so the positions may differ too
+            ids = set(map(id, leaves))
+            return all(ref is not None and ref() is not None and id(ref()) in ids for ref in refs)
+        state = map(leaves.__getitem__, layout.inputs)
+        return None not in refs and all(map(operator.is_, map(operator.call, refs), state))  # type: ignore[arg-type]
+
+    def replaced_in(self, state: Sequence[Any]) -> tuple[set[int], set[int]]:
+        """The leaves that are not the very ones that were returned; and those that are, and new."""
+        pairs = enumerate(zip(self.returned, state, strict=True))
+        replaced = {i for i, (ref, leaf) in pairs if ref is None or ref() is not leaf}
+        frozen = {i for i, ref in enumerate(self.given) if ref is self.returned[i]}
+        return replaced, set(range(len(state))) - replaced - frozen
+
+    def note_input(self, layout: Layout, state: Sequence[Any], sample: Sample | None) -> None:
+        if self.layout is not None and self.layout.shapes != layout.shapes:
+            self.first, self._motion, self.usual_gaps = None, 0.0, 0.0
+        if sample is not None and sample.shapes != layout.shapes:
+            sample, self.usual_gaps = None, 0.0
+        self.layout, self.before = layout, sample
+        self.given = [] if layout.is_mutable else _references(state)
+
+    def note_result(self, state: Sequence[Any], *, samples: bool) -> None:
+        assert self.layout is not None
+        self.after = self.layout.sample(state) if samples else None
+        self.first = self.first or self.before or self.after
+        self.returned = _references(state)
+        is_passed_on = not self.is_established and all(map(operator.is_, self.returned, self.given))
+        if (self.layout.is_mutable and self.after) or (self.given and is_passed_on):
+            self.returned = [None] * len(state)  # their identity would show nothing
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the caller still has the last result."""
+        leaves = (ref and ref() for ref in self.returned)
+        return any(leaf is not None and not is_deleted(leaf) for leaf in leaves)
+
+    def fork(self) -> Lineage:
+        """The last result, for a call that may yet go on from it. That would be a new run."""
+        fork = copy.copy(self)
+        fork.run, fork.given, fork.is_established = None, [], False
+        return fork
+
+    def compare(self, sample: Sample, *, shares_leaves: bool) -> Likeness:
+        assert self.after is not None and self.first is not None
+        now, after = sample.rows(), self.after.rows()
+        with np.errstate(all="ignore"):
+            size, new_size, gaps = _norms(after), _norms(now), _norms(now - after)
+            if (~np.isfinite(size) & ~np.isfinite(new_size)).any():  # under `lag`, a NaN goes on
+                return Likeness(0.0, True)
+            if self.before and 0 < (motion := _norms(after - self.before.rows())).max() < np.inf:
+                self._motion = motion  # a call that was skipped shows none
+            telling = _telling(self._motion + 0 * size, size) & (new_size <= _RUINED * size)
+            if not telling.any():
+                return Likeness(1.0, True) if shares_leaves else _UNLIKE
+            if not (gaps <= _NEAR * size)[telling].all():
+                return _UNLIKE
+            scale = np.where(telling & (size > 0), size, np.inf)
+            distance = _norms(gaps / scale).item()
+            # The next fold of a pretrained model is near too, but nearer to where this run began.
+            has_restarted = _norms(_norms(now - self.first.rows()) / scale) < distance
+            is_close = gaps <= _UPDATES_AWAY * np.maximum(self._motion, self.usual_gaps)
+        return Likeness(distance, bool(is_close[telling].all() and not has_restarted), gaps)
+
+
+def _telling(motion: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """The leaves that the step changes, but slowly: weights, and not a frozen net or a carry."""
+    changed = motion > 0
+    steady = changed & (motion <= _NEAR * size)
+    return steady if steady.any() else changed
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.square(rows).sum(axis=-1))
+
+
+def _references(state: Sequence[Any]) -> Refs:
+    try:
+        return list(map(weakref.ref, state))
+    except TypeError:  # a Python number has none
+        return [weakref.ref(x) if type(x).__weakrefoffset__ else None for x in state]

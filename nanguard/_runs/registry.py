@@ -1,0 +1,237 @@
+"""Gives each call of a function its run, and adds the call to what that remembers."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from nanguard._errors import Inputs
+from nanguard._options import Options
+from nanguard._render import text
+from nanguard._roles import Roles
+from nanguard._runners.call import Call, LeafTypes
+from nanguard._runs import series
+from nanguard._runs.leaf_sizes import Charts
+from nanguard._runs.lineage import Layout, Lineage
+from nanguard._runs.run import Run
+from nanguard._runs.samples import Checksum
+from nanguard._runs.snapshots import Snapshot
+from nanguard._runs.tracking import Arrival, Tracker
+from nanguard._trouble import Contained
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Visit:
+    """One call's place in its run.
+
+    Attributes:
+        update_count: How many updates its state had been through.
+        snapshot: The one that was taken of it, if any.
+        checksums: Of the state before it and after it, if it matters whether those differ.
+    """
+
+    arrival: Arrival
+    lineage: Lineage
+    update_count: int
+    layout: Layout | None = None
+    snapshot: Snapshot | None = None
+    checksums: tuple[Checksum, ...] = ()
+
+    @property
+    def run(self) -> Run:
+        assert self.lineage.run is not None
+        return self.lineage.run
+
+
+class _ThisThread(threading.local):
+    shared: Run | None = None
+    latest: Run | None = None
+
+
+class Registry:
+    """One function's runs. For each call: `enter`, `dispatched`, and later `settled`.
+
+    Attributes:
+        traced: The run of all the calls inside someone else's trace.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        is_careful = bool(options.spikes or options.keeps_stable or options.history)
+        self._tracker = Tracker(
+            always_samples=is_careful, needs_runs=options.restores, is_strict=options.keeps_stable
+        )
+        self.traced = self._latest = Run(options, is_shared=True)
+        self._shared: list[tuple[threading.Thread, Run]] = []
+        self._this_thread, self._charts = _ThisThread(), Charts()
+        self._layouts = weakref.WeakKeyDictionary[Roles, Layout | None]()
+        self._last: tuple[Roles | None, Layout | None] = None, None
+
+    def enter(self, leaves: Sequence[Any], arguments: Inputs) -> Visit:
+        """Before the call, while its state is still there."""
+        arrival = None
+        with Contained("could not tell whose state a call was given"):
+            arrival = self._tracker.find(leaves)
+        arrival = arrival or Arrival(Lineage(), is_known=False)
+        lineage = arrival.lineage
+        if (run := lineage.run) is None or run.is_shared:
+            run = lineage.run = self._run_for(arrival)
+        visit = Visit(
+            arrival, lineage, lineage.update_count if arrival.is_retry else run.update_count
+        )
+        if not arrival.is_whole:
+            run.snapshots.forget_from(0)
+        if run.snapshots.is_due(visit.update_count):
+            with Contained("could not keep an earlier call"):
+                visit.snapshot = self._snapshot(visit, leaves, arguments)
+        if run.setbacks.suspects_calls and (layout := lineage.layout or self._last[1]):
+            with Contained():
+                visit.checksums = (Checksum(layout.state_among(leaves) or ()),)
+        return visit
+
+    def _run_for(self, arrival: Arrival) -> Run:
+        if not (arrival.is_known or self._tracker.follows_state):
+            return self._shared_run()
+        if (shared := arrival.lineage.run) is None:
+            return Run(self._options)
+        if shared.calls == 1:  # as in any plain loop, at its second call
+            shared.is_shared = False
+            return shared
+        run, update_count = Run(self._options), arrival.lineage.update_count
+        run.update_count = update_count + 1
+        own = (point for point in list(shared.scalars.points) if point.update_count == update_count)
+        run.scalars.points.extend(own)
+        shared.snapshots.forget_from(0)
+        return run
+
+    def _shared_run(self) -> Run:
+        """Each thread has its own, and takes over that of a thread which has ended."""
+        if (run := self._this_thread.shared) is None or not run.is_shared:
+            others = [(thread, run) for thread, run in self._shared if run.is_shared]
+            left = [run for thread, run in others if not thread.is_alive()]
+            run = self._this_thread.shared = (
+                left[-1] if left else Run(self._options, is_shared=True)
+            )
+            alive = (pair for pair in others if pair[0].is_alive())
+            self._shared = [*alive, (threading.current_thread(), run)]
+        return run
+
+    def _snapshot(self, visit: Visit, leaves: Sequence[Any], arguments: Inputs) -> Snapshot | None:
+        """Without `keep_stable` the batch alone, on which a later state can be tried."""
+        run, count, (roles, layout) = visit.run, visit.update_count, self._last
+        if self._options.keeps_stable:
+            earlier = run.snapshots.make_room(count, run.baseline)
+            snapshot = Snapshot.whole(count, leaves, arguments, earlier)
+            snapshot.baseline = run.baseline.copy()
+            return snapshot
+        if roles is None or layout is None or len(leaves) != layout.leaf_count:
+            return None
+        state, earlier = set(roles.state.values()), run.snapshots.make_room(count, run.baseline)
+        batch = {i: leaf for i, leaf in enumerate(leaves) if roles.inputs[i] not in state}
+        snapshot = Snapshot.of_batch(count, batch, earlier)
+        snapshot.paths = roles.inputs
+        return snapshot
+
+    def dispatched(self, call: Call, leaves: Sequence[Any]) -> None:
+        visit, roles = call.visit, call.roles
+        run = self._latest = self._this_thread.latest = visit.run
+        if (last := self._last)[0] is not roles:
+            if roles not in self._layouts:
+                self._layouts[roles] = None
+                with Contained("could not follow a state"):
+                    self._layouts[roles] = Layout.of(roles, leaves)
+            last = self._last = roles, self._layouts[roles]
+        layout = visit.layout = last[1]
+        run.calls += 1
+        if layout is not None or run.is_shared:
+            visit.lineage.update_count, run.update_count = (
+                visit.update_count,
+                visit.update_count + 1,
+            )
+        if (snapshot := visit.snapshot) and snapshot.paths in ((), roles.inputs):
+            snapshot.paths, snapshot.number, snapshot.program = (
+                roles.inputs,
+                call.number,
+                call.program(),
+            )
+            run.snapshots.forget_from(snapshot.update_count)
+            run.snapshots.kept.append(snapshot)
+        if layout is not None:
+            with Contained("could not follow a state"):
+                given = [leaves[i] for i in layout.inputs]
+                returned = _state_after(call, layout, given)
+                self._tracker.note_result(visit.arrival, layout, given, returned)
+                visit.checksums += (Checksum(returned),) if visit.checksums else ()
+
+    def handed_back(self, call: Call, leaves: Sequence[Any], values: Mapping[str, Any]) -> None:
+        """The caller goes on from these `values`, by output path, and not from the call's own."""
+        if (layout := call.visit.layout) is None or call.visit.lineage.layout is not layout:
+            return
+        with Contained("could not follow a state"):
+            given = (leaves[i] for i in layout.inputs)
+            pairs = zip(given, layout.paths, strict=True)
+            state = [x if type(x) is jax.Ref else values[path] for x, path in pairs]
+            call.visit.lineage.given = []
+            call.visit.lineage.note_result(state, samples=self._tracker.samples)
+
+    def settled(self, call: Call, *, passes: bool) -> None:
+        """Once the call's screen has been read."""
+        visit, options = call.visit, self._options
+        run, values = visit.run, call.scalar_values()
+        number = None if isinstance(call.number, Exception) else call.number
+        counts = passes or not options.restores
+        run.scalars.points.append(
+            series.Point(visit.update_count, number, call.scalars.paths, values, counts)
+        )
+        if options.restores:
+            changes = len(visit.checksums) < 2 or not Checksum.equals(*visit.checksums)
+            is_update = passes and changes and (visit.layout is not None or run.is_shared)
+            run.setbacks.note_call(goes_on=not visit.arrival.is_retry, is_update=is_update)
+        if visit.snapshot is not None and passes:
+            visit.snapshot.reading = call.reading()
+        elif visit.snapshot in run.snapshots.kept:
+            run.snapshots.kept.remove(visit.snapshot)
+        if run.sizes is not None:
+            self.note_sizes(run, visit.update_count, call.step(), call.checked, call.sizes)
+        if (watched := call.scalars.watched) and passes:
+            for i in run.baseline.add(values[:watched].tolist(), (visit.update_count, number)):
+                self._warn_of_climb(call, i)
+
+    def note_sizes(
+        self, run: Run, update_count: int, step: int | None, checked: LeafTypes, sizes: Any
+    ) -> None:
+        assert run.sizes is not None
+        with Contained("lost a step of history="):
+            if forecast := run.sizes.add(update_count, step, checked, sizes):
+                forecast.emit(self._options, step)
+            self._charts.send(self._options.name, run.sizes.series.points[-1])
+
+    def _warn_of_climb(self, call: Call, position: int) -> None:
+        options, path = self._options, call.scalars.paths[position]
+        climb = call.visit.run.baseline.climbs[position]
+        assert climb.foot is not None
+        since = options.as_step(climb.foot.number)
+        before, now = map(text.number, (climb.foot.level, climb.blocks[-1].level))
+        message = f"{path} of {options.name} has risen from {before} at step {since} to {now}, "
+        message += "too slowly to spike."
+        options.emit(
+            "nanguard.warning", message, step=call.step(), kind="rising", leaf=path, since=since
+        )
+
+    def history(self) -> dict[str, Any]:
+        """Of the run that this thread called last. If it only looks on, of the latest run."""
+        run = self._this_thread.latest or self._latest
+        return series.for_a_report(*run.columns(self._options), self._options.history)
+
+
+def _state_after(call: Call, layout: Layout, given: Sequence[Any]) -> list[Any]:
+    outputs = call.output_leaves()
+    if not layout.is_mutable:
+        return [outputs[i] for i in layout.outputs]
+    pairs = zip(given, layout.outputs, strict=True)
+    return [leaf if type(leaf) is jax.Ref else outputs[i] for leaf, i in pairs]

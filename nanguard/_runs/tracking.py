@@ -1,0 +1,177 @@
+"""The chains of calls that one function is serving, and which of them a new call goes on from."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.experimental import multihost_utils
+
+from nanguard._runs.lineage import Layout, Likeness, Lineage
+from nanguard._runs.samples import Sample
+
+_MOST_LINEAGES = 64  # that are established, and as many that are not
+_PATIENCE = 64  # calls. If no result comes back in so many, the function has no state to follow
+_IDLE = 8  # calls, beyond a lineage's usual pause, after which its snapshots are dropped
+_CALLS_SAMPLED = 1024  # after a state that only its values could have told
+
+
+class Arrival(NamedTuple):
+    """What a call's state turned out to be.
+
+    Attributes:
+        is_known: False if the lineage begins with this call.
+        is_retry: It is the state that the last call was given, whose result has been dropped.
+        is_whole: False if the caller has replaced leaves of which nothing is known.
+        sample: Of the state, if one is at hand.
+    """
+
+    lineage: Lineage
+    is_known: bool = True
+    is_retry: bool = False
+    is_whole: bool = True
+    sample: Sample | None = None
+
+
+class Tracker:
+    """Call `find` before each call, and `note_result` after it.
+
+    Args:
+        always_samples: Whether to keep a sample of every result. Otherwise that starts when a
+            state has first been lost sight of, which costs that run its past.
+        needs_runs: Whether to do so even if no result has yet come back as an argument.
+        is_strict: Whether a state of which only a part came back must be compared by value.
+    """
+
+    def __init__(self, *, always_samples: bool, needs_runs: bool, is_strict: bool) -> None:
+        self._always_samples, self._needs_runs = always_samples, needs_runs
+        self._is_strict = is_strict
+        self._lineages: list[Lineage] = []  # the latest first. Replaced whole, for threads' sake
+        self._lock = threading.Lock()
+        self._calls = self._strangers = self._sample_until = 0
+        self._has_followed = False
+
+    @property
+    def follows_state(self) -> bool:
+        """Whether results come back as arguments. Gradients have a state's shape, and do not."""
+        return self._has_followed and self._strangers < _PATIENCE
+
+    def find(self, leaves: Sequence[Any]) -> Arrival:
+        self._calls += 1
+        for lineage in (lineages := self._lineages):
+            if lineage.has_returned(leaves):
+                return self._known(Arrival(lineage, sample=lineage.after))
+        for lineage in lineages:
+            if lineage.is_established and lineage.was_given(leaves):
+                return self._known(Arrival(lineage, is_retry=True, sample=lineage.before))
+        if lineages and (self._needs_runs or self.follows_state):
+            self._sample_until = self._calls + _CALLS_SAMPLED
+        arrival = self._by_value(lineages, leaves) if lineages else Arrival(Lineage(), False)
+        if arrival.is_known:
+            return self._known(arrival)
+        self._strangers += 1
+        return arrival
+
+    def _known(self, arrival: Arrival) -> Arrival:
+        self._strangers, self._has_followed = 0, True
+        return arrival
+
+    def _by_value(self, lineages: Sequence[Lineage], leaves: Sequence[Any]) -> Arrival:
+        samples: dict[Layout, Sample | None] = {}
+        found = [pair for lineage in lineages if (pair := self._compared(lineage, leaves, samples))]
+        if not found:
+            return Arrival(Lineage(), is_known=False)
+        likeness, nearest = min(found, key=lambda pair: (not pair[0].descends, pair[0].distance))
+        is_agreed = not samples or _all_agree(nearest.lineage.last_call * likeness.descends, leaves)
+        if likeness.descends and is_agreed:
+            return nearest
+        lineage = Lineage()
+        if likeness.gaps is not None:  # the loop may move its state as far again
+            lineage.usual_gaps = likeness.gaps
+        return Arrival(lineage, is_known=False, sample=nearest.sample)
+
+    def _compared(
+        self, lineage: Lineage, leaves: Sequence[Any], samples: dict[Layout, Sample | None]
+    ) -> tuple[Likeness, Arrival] | None:
+        """How like its last result the leaves are. `samples` keeps those taken of them."""
+        if (layout := lineage.layout) is None or (state := layout.state_among(leaves)) is None:
+            return None
+        replaced, carried = lineage.replaced_in(state)
+        by_value = lineage.after is not None and (self._is_strict or not carried & layout.arrays)
+        if by_value and layout not in samples:
+            samples[layout] = layout.sample(state)
+        if not by_value or (sample := samples[layout]) is None:
+            arrival = Arrival(lineage, is_whole=replaced.isdisjoint(layout.arrays))
+            return (Likeness(len(replaced), True), arrival) if carried & layout.arrays else None
+        if (
+            lineage.is_established
+            and self._idle(lineage) <= _IDLE
+            and _is_the_input_again(sample, lineage)
+        ):
+            return Likeness(0.0, True), Arrival(lineage, is_retry=True, sample=sample)
+        is_whole = replaced >= layout.arrays or (replaced & layout.arrays).issubset(layout.sampled)
+        likeness = lineage.compare(sample, shares_leaves=bool(carried))
+        return likeness, Arrival(lineage, is_whole=is_whole, sample=sample)
+
+    def _idle(self, lineage: Lineage) -> int:
+        """For how many calls it is overdue."""
+        return self._calls - lineage.last_call - 2 * lineage.longest_pause
+
+    def note_result(
+        self, arrival: Arrival, layout: Layout, given: Sequence[Any], returned: Sequence[Any]
+    ) -> None:
+        """Both are the leaves of the state, as the `layout` lists them."""
+        lineage, sample, forks = arrival.lineage, arrival.sample, []
+        if arrival.is_retry or (sample is not lineage.after and lineage.is_held):
+            forks.append(fork := lineage.fork())
+            fork.after = fork.after if arrival.is_retry else None
+        samples = self.samples
+        if samples and sample is None and not layout.is_mutable:
+            sample = layout.sample(given)
+        if arrival.is_known:
+            lineage.is_established = True
+            lineage.longest_pause = max(lineage.longest_pause, self._calls - lineage.last_call)
+        lineage.note_input(layout, given, sample)
+        lineage.note_result(returned, samples=samples)
+        lineage.last_call, lineages = self._calls, self._lineages
+        if forks or lineage not in lineages or (len(lineages) > 1 and not self._calls % _IDLE):
+            self._sweep(lineage, *forks)
+
+    @property
+    def samples(self) -> bool:
+        is_wanted = self._always_samples or self._calls < self._sample_until
+        return is_wanted and self._strangers % _CALLS_SAMPLED < _PATIENCE
+
+    def _sweep(self, *latest: Lineage) -> None:
+        """Let go of what idle lineages hold, so that memory is bounded however many there are."""
+        with self._lock:
+            kept = []
+            room = {
+                True: _MOST_LINEAGES,
+                False: _MOST_LINEAGES if self._strangers < _PATIENCE else 1,
+            }
+            everyone = dict.fromkeys((*latest, *self._lineages))
+            for lineage in sorted(everyone, key=lambda lineage: -lineage.last_call):
+                idle = self._idle(lineage)
+                if idle > _PATIENCE:
+                    lineage.first = lineage.before = lineage.after = None
+                is_recent = lineage in latest or (lineage.is_established and idle <= _PATIENCE)
+                if room[lineage.is_established] and (is_recent or lineage.after or lineage.is_held):
+                    room[lineage.is_established] -= 1
+                    kept.append(lineage)
+                if idle > _IDLE and lineage.run and not lineage.run.is_shared:
+                    lineage.run.snapshots.forget_from(0)
+            self._lineages = kept
+
+
+def _is_the_input_again(sample: Sample, lineage: Lineage) -> bool:
+    assert lineage.after is not None
+    is_input = lineage.before is not None and np.array_equal(sample.rows(), lineage.before.rows())
+    return is_input and not np.array_equal(sample.rows(), lineage.after.rows())
+
+
+def _all_agree(choice: int, leaves: Sequence[Any]) -> bool:
+    """Each process has looked at its own shards. One that chose alone would hang the rest."""
+    if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
+        return True
+    return bool((multihost_utils.process_allgather(np.array(choice)) == choice).all())

@@ -1,0 +1,274 @@
+"""Baselines, snapshots, histories and counts belong to a run, and follow its state."""
+
+import gc
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nanguard
+from nanguard._runs import snapshots
+from tests.helpers import assert_same_bits, failure, named
+from tests.watch import runs
+
+pytestmark = pytest.mark.slow
+
+BARE = jax.jit(runs.step)
+_shrink = jax.jit(lambda state: state | {"w": 0.9999 * state["w"]})
+BETWEEN = {
+    "nothing": lambda state: state,
+    "another jit": _shrink,
+    "another donating jit": jax.jit(_shrink, donate_argnums=0),
+    "the host": lambda state: jax.tree.map(np.array, state),
+    "an edit": lambda state: state | {"w": state["w"] * 0.9999},
+}
+between = pytest.mark.parametrize("between", BETWEEN.values(), ids=BETWEEN)
+lags = pytest.mark.parametrize("lag", [0, 1])
+
+
+def rolling_back(route="donating", **options):
+    options = {"on_error": "rollback", "spikes": "return[1]", "diagnose_timeout": 0} | options
+    return runs.watched(route, **options)
+
+
+def mirrored(number, sign, **faults):
+    """For `sign=-1` the best weights have the other sign, and the loss is far higher."""
+    batch = runs.batch(number, **faults)
+    return batch | {"y": batch["y"] * (1 if sign > 0 else -10)}
+
+
+def rollbacks(events):
+    return [(event["step"], event["to_step"]) for event in named(events, "rolled_back")]
+
+
+@between
+@lags
+def test_twins_are_each_rolled_back_to_their_own_weights(between, lag, events):
+    step, states = rolling_back(lag=lag), {1: runs.new_state(), -1: runs.new_state()}
+    for number in range(120):
+        for sign in states:
+            rate = runs.HOT if (number, sign) == (100, -1) else runs.CALM
+            states[sign] = between(step(states[sign], mirrored(number, sign), rate)[0])
+    nanguard.sync()
+    ((failed, back_to),) = rollbacks(events)
+    assert failed == 203 and back_to % 2 == 1 and back_to > 100
+    assert states[1]["count"] == 120 > states[-1]["count"]
+    np.testing.assert_allclose(states[-1]["w"], -10 * runs.TRUE_WEIGHTS, atol=0.5)
+
+
+@between
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_the_next_fold_starts_afresh(between, is_pretrained, events):
+    step = rolling_back("jit", max_skips=3)
+    start = runs.train(BARE, 25 * is_pretrained)
+    for fold in range(3):
+        state = start
+        for number in range(70):
+            rate = runs.HOT if (fold, number) == (2, 40) else runs.CALM
+            state = between(step(state, runs.batch(number), rate)[0])
+        assert len(step.history["return[1]"]["values"]) == 70
+    assert rollbacks(events) == [(140 + 41, 140 + 32)]
+
+
+def test_a_cell_that_is_run_again_from_the_middle_gets_no_snapshot_of_the_first_time(events):
+    step = rolling_back("jit", spikes=())
+    middle = runs.train(step, 40)
+    runs.train(step, 100, state=middle)
+    runs.train(step, 14, state=middle, hot=range(1, 14))
+    assert [back_to for _, back_to in rollbacks(events)] == [140]
+
+
+def test_two_branches_from_one_state_are_two_runs(events):
+    step = rolling_back("jit", spikes=())
+    states = dict.fromkeys((1, -1), runs.train(step, 70))
+    for number in range(40):
+        for sign in states:
+            rate = runs.HOT if sign == -1 and 20 <= number < 31 else runs.CALM
+            states[sign], _ = step(states[sign], mirrored(number, sign), rate)
+    ((_, back_to),) = rollbacks(events)
+    assert back_to < 70 or back_to % 2 == 1  # from before they parted, or one of its own calls
+
+
+def test_a_head_that_the_loop_has_replaced_is_not_taken_back():
+    def update(state, x, rate):
+        loss, grads = jax.value_and_grad(lambda s: jnp.mean((x @ s[0] @ s[1] - x[:, 0]) ** 2))(
+            state
+        )
+        return jax.tree.map(lambda w, g: w - rate * g, state, grads), loss
+
+    step, state = nanguard.watch(jax.jit(update), on_error="rollback"), [jnp.eye(4), jnp.ones(4)]
+    for number in range(80):
+        state, _ = step(state, runs.batch(number)["x"], 0.01)
+    state[1] = jnp.full(4, 100.0)
+    state, _ = step(state, runs.batch(0)["x"] * 1e17, 0.0)
+    assert state[1].tolist() == [100] * 4
+
+
+def test_a_ref_that_is_refilled_holds_a_new_run(events):
+    @nanguard.watch(on_error="rollback", spikes="return")
+    @jax.jit
+    def step(ref, batch, rate):
+        new, loss = runs.step({"w": ref[...], "bias": 5.0, "count": 0}, batch, rate)
+        ref[...] = new["w"]
+        return loss
+
+    ref = jax.new_ref(jnp.zeros(4))
+    for sign in (1, -1):
+        ref[...] = jnp.zeros(4)
+        for number in range(80):
+            step(ref, mirrored(number, sign), runs.HOT if (number, sign) == (70, -1) else runs.CALM)
+    assert rollbacks(events) == [(151, 144)]
+
+
+def test_a_state_that_cannot_be_followed_gets_no_snapshot():
+    step = rolling_back("jit", spikes=())
+
+    def train(state):
+        for number in range(130):
+            state, _ = step(state, mirrored(number, 1), runs.HOT if number > 99 else runs.CALM)
+            state = state | {"w": jnp.roll(state["w"], 1) * 0.6}
+
+    assert "may be another model's" in failure(train, runs.new_state()).__notes__[0]
+
+
+def test_gradients_are_no_state_so_their_calls_are_one_run():
+    grad = nanguard.watch(jax.jit(jax.value_and_grad(runs.loss_of)), spikes="return[0]")
+
+    def train(weights):
+        for number in range(200):
+            _, grads = grad(weights, runs.batch(number))
+            rate = runs.HOT if number == 150 else runs.CALM
+            weights = jax.tree.map(lambda w, g: w - rate * g, weights, grads)  # noqa: B023
+
+    report = failure(train, {"w": jnp.zeros(4), "bias": jnp.zeros(())}).report
+    assert (report.step, len(report.history["return[0]"]["values"])) == (151, 152)
+
+
+@lags
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_run_may_take_a_new_thread_for_each_step(has_state, lag, events):
+    bare = BARE if has_state else jax.jit(lambda *args: (None, runs.step(*args)[1]))
+    step = nanguard.watch(bare, spikes="return[1]", on_error="warn", lag=lag * has_state)
+    states = [runs.train(BARE, 99)]
+
+    def advance(number):
+        states.append(
+            step(states[-1], runs.batch(number, [3] * (number == 60)), 0.0)[0] or states[0]
+        )
+
+    for number in range(62):
+        (thread := threading.Thread(target=advance, args=[number])).start()
+        thread.join()
+    assert [event["step"] for event in named(events, "failure")] == [60]
+
+
+@pytest.mark.parametrize("route", ["jit", "donating", "plain"])
+@pytest.mark.parametrize(("by", "rate", "back_to"), [(np.nan, runs.CALM, 101), (1, runs.HOT, 64)])
+def test_batches_may_change_their_shape(route, by, rate, back_to, events):
+    step, state = rolling_back(route), runs.new_state()
+    for number in range(104):
+        batch = runs.batch(number, [0] * (number == 101), by)
+        batch = jax.tree.map(lambda x: x[: 64 - number % 2 * 16], batch)  # noqa: B023
+        state, _ = step(state, batch, rate if number == 100 else runs.CALM)
+    assert rollbacks(events) == [(101, back_to)]
+
+
+def either(state, batch, trains):
+    new, loss = runs.step(state, batch, runs.CALM)
+    return jax.tree.map(lambda new, old: jnp.where(trains, new, old), new, state), loss
+
+
+EVALUATIONS = {
+    "left as it was": lambda step, state: step(state, runs.batch(0), False)[0],
+    "dropped": lambda step, state: step(state, runs.batch(0), True) and state,
+}
+
+
+@lags
+@pytest.mark.parametrize("policy", ["skip", "rollback"])
+@pytest.mark.parametrize("evaluate", EVALUATIONS.values(), ids=EVALUATIONS)
+@pytest.mark.parametrize("between", [BETWEEN["nothing"], _shrink], ids=["", "another jit"])
+def test_evaluations_do_not_reset_max_skips(between, evaluate, policy, lag):
+    step = nanguard.watch(
+        jax.jit(either), on_error=policy, lag=lag, max_skips=4, diagnose_timeout=0
+    )
+
+    def train(state):
+        for number in range(40):
+            state, _ = step(state, runs.batch(number, [0] * (number > 9), np.nan), True)
+            state = between(state)
+            if number % 3 == 0 and not (lag and policy == "rollback" and number > 9):
+                state = evaluate(step, state)
+
+    assert "max_skips=4" in failure(train, runs.new_state()).__notes__[0]
+
+
+@between
+def test_a_healthy_twin_does_not_reset_max_skips_and_a_healthy_step_does(between):
+    step = nanguard.watch(BARE, on_error="skip", max_skips=3, diagnose_timeout=0)
+
+    def train(is_bad):
+        states = {1: runs.new_state(), -1: runs.new_state()}
+        for number in range(40):
+            for sign in states:
+                batch = mirrored(
+                    number, sign, scaled=[0] * (sign < 0 and is_bad(number)), by=np.nan
+                )
+                states[sign] = between(step(states[sign], batch, runs.CALM)[0])
+
+    train(lambda number: number % 4)
+    assert "max_skips=3" in failure(train, lambda number: number > 9).__notes__[0]
+
+
+def test_an_accepted_new_level_does_not_reset_max_skips(events):
+    def train(step, state):
+        for number in range(400):
+            batch = runs.batch(number, range(0, 64, 2) if number >= 200 else (), 2.0)
+            state, _ = step(state, batch, runs.CALM if number < 200 else runs.HOT)
+
+    assert "max_skips=10" in failure(train, rolling_back(), runs.new_state()).__notes__[0]
+    assert [event["kind"] for event in named(events, "warning")] == ["new_level"]
+    assert len(rollbacks(events)) <= 21
+
+
+@pytest.mark.parametrize("length", [1, 3, 40])
+def test_memory_is_bounded_however_many_runs_come_and_go(length):
+    step, finished = rolling_back("jit"), []
+    runs.train(step, 3)
+    for start in range(400 // length):
+        finished.append(
+            runs.train(step, length, state=runs.new_state() | {"w": jnp.full(4, 9.0 * start)})
+        )
+    gc.collect()
+    assert sum(type(x) is snapshots.Snapshot for x in gc.get_objects()) <= 16
+    assert len(step._guard.runs._tracker._lineages) <= 128
+
+
+@pytest.mark.parametrize("route", runs.ROUTES)
+@pytest.mark.parametrize("path", ["state['count']", "count"])
+@pytest.mark.parametrize("first_bad", [0, 5])
+def test_a_resumed_run_reports_the_step_in_its_state(route, path, first_bad):
+    state = runs.new_state() | {"count": jnp.int32(4000)}
+    step = runs.watched(route, step=path, lag=1)
+    error = failure(runs.train, step, 9, state=state, scaled={first_bad: [0]}, by=np.nan)
+    assert error.report.step == error.report.history["return[1]"]["steps"][-1] == 4000 + first_bad
+    assert_same_bits(error.inputs[0][0]["count"], jnp.int32(4000 + first_bad))
+
+
+def test_a_step_path_that_names_no_single_number_is_refused_or_warned_of(monkeypatch, events):
+    with pytest.raises(nanguard.NanguardError, match=r"step='state.count'.*Nearest: state\['count"):
+        runs.train(nanguard.watch(BARE, step="state.count"), 1)
+    monkeypatch.setenv("NANGUARD_STEP", ' "state" ')
+    error = failure(runs.train, nanguard.watch(BARE), 9, scaled={3: [0]}, by=np.nan)
+    assert error.report.step == 3
+    assert "step='state' matches no single" in named(events, "warning")[0]["message"]
+
+
+def test_a_step_path_holds_inside_another_trace(events):
+    step = nanguard.watch(runs.step, step="count", on_error="warn")
+    state = runs.new_state() | {"count": jnp.int32(7)}
+    jax.block_until_ready(jax.jit(step)(state, runs.batch(0, [0], np.nan), runs.CALM))
+    nanguard.sync()
+    assert named(events, "failure")[0]["step"] == 7
