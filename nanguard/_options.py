@@ -19,6 +19,7 @@ from nanguard._events import emitting, files
 from nanguard._events.logs import Logger
 from nanguard._program import boundaries
 from nanguard._program.trace import Trace
+from nanguard._signals import is_interrupt
 from nanguard._trouble import warn
 from nanguard.report import Report
 
@@ -176,6 +177,8 @@ class Options(Keywords):
             is_array = isinstance(answer, jax.Array | np.ndarray)
             return answer.copy() if is_array else answer  # type: ignore[union-attr]  # if donated
         except Exception as error:
+            if is_interrupt(error):
+                raise
             return error
 
     def as_step(self, answer: object) -> int | None:
@@ -185,6 +188,8 @@ class Options(Keywords):
                 raise answer
             return None if answer is None else int(np.asarray(answer).flat[0])  # pmap replicates it
         except Exception as error:
+            if is_interrupt(error):
+                raise
             warn(f"step= of {self.name} gave no number: {error!r}")
             return None
 

@@ -12,6 +12,7 @@ from typing import ParamSpec, Self, TypeVar
 import jax
 
 from nanguard._errors import NanguardError
+from nanguard._signals import is_interrupt
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -46,6 +47,8 @@ def warn(message: str) -> None:
 class Contained:
     """A `with` block whose errors cost only that block. Nothing else in nanguard swallows one.
 
+    What a signal's handler raises is no error of the block's, and passes.
+
     Args:
         loss: What the user loses if the block fails. If given, it is logged once with the reason.
         expected: Errors that are no bug of nanguard's, because the block runs others' code.
@@ -63,7 +66,7 @@ class Contained:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> bool:
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or is_interrupt(error):
             return False
         if reraise_bugs and not isinstance(error, NanguardError | OSError | self._expected):
             return False

@@ -204,7 +204,16 @@ def _is_cpu_only() -> bool:
 
 
 def passes(screens: Iterable[Screen]) -> bool:
-    return not any(read(screen).item(0) for screen in screens)
+    return not any(read(_awaited(screen)).item(0) for screen in screens)
+
+
+def is_ready(screen: Any) -> bool:
+    return isinstance(screen, np.ndarray) or screen.is_ready()
+
+
+def _awaited(screen: Screen) -> Screen:
+    """Unlike a read, this wait lets signal handlers run."""
+    return screen if is_ready(screen) else screen.block_until_ready()  # type: ignore[union-attr]
 
 
 def is_finite(screen: Screen) -> bool:
@@ -236,7 +245,7 @@ class Poller:
         start = time.perf_counter()
         while not is_ready() and time.perf_counter() - start < self._patience:
             _let_others_run()
-        flags = read(screen).item(0)
+        flags = read(_awaited(screen)).item(0)
         self._patience = _POLL_SECONDS if time.perf_counter() - start < 2 * _POLL_SECONDS else 0.0
         return not flags
 

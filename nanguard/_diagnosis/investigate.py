@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jaxlib
 
+from nanguard import _signals
 from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_discrete
 from nanguard._arrays.scalars import Spike
@@ -104,11 +105,18 @@ def is_overflow_in_gradient(failure: Failure, options: Options) -> bool:
 
 def _look_into(failure: Failure, options: Options, question: Question) -> Finding:
     """A diagnosis that makes no report, so Ctrl-C simply stops the run."""
+    _let_signals_through(failure)
     investigation = _Investigation(failure, Past(), options, question)
     finding = explain(lambda: investigation.of_outputs(failure.recover()))
     if finding.was_interrupted:
         raise KeyboardInterrupt
     return finding
+
+
+def _let_signals_through(failure: Failure) -> None:
+    with Contained():  # a handler cannot be given the inputs in the middle of a rewind
+        failure.recover()
+    _signals.let_through()
 
 
 class _Investigation:
@@ -126,6 +134,7 @@ class _Investigation:
         self.replay: Replay | None = None
 
     def find(self) -> Finding:
+        _let_signals_through(self.failure)
         if self.failure.spike is not None:
             return self._of_spike(self.failure.spike)
         self.failure = self.failure.recounted()

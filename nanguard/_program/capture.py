@@ -17,6 +17,7 @@ from nanguard._events import emitting
 from nanguard._program import source_lines
 from nanguard._program.leaks import Leaks
 from nanguard._program.trace import Trace
+from nanguard._signals import is_interrupt
 from nanguard._trouble import brief
 
 
@@ -52,6 +53,8 @@ def capture(fn: Callable[..., Any], arguments: Inputs) -> Trace:
             traced, paths = trace_call(fn, arguments, inputs)
             jaxpr = jits.traced_jaxpr(traced)
     except Exception as error:
+        if is_interrupt(error):
+            raise
         kind = LibraryReadsValues if _is_a_librarys_read(error) else CannotReplay
         raise kind(f"JAX cannot trace the function ({brief(error)})") from error
     finally:

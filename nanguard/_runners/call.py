@@ -125,7 +125,7 @@ class Call(abc.ABC):
         spike = scalars.first_spike(self.scalars, screening.read(self.screens[0]), self.limits)
         leaf = dict(self.outputs()).get(spike.path)
         arrays = () if leaf is None else (statistics.summarize_leaf(spike.path, leaf),)
-        recover = functools.cache(self._replay)
+        recover = functools.cache(self.replay)
         return Failure(
             function=self.options.name,
             step=self.step(),
@@ -138,7 +138,7 @@ class Call(abc.ABC):
     def _not_finite(self) -> Failure | None: ...
 
     @abc.abstractmethod
-    def _replay(self) -> Replay: ...
+    def replay(self) -> Replay: ...
 
     @abc.abstractmethod
     def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
@@ -215,6 +215,9 @@ class Caller(Protocol):
 
     def enter(self, leaves: list[Any], *, donates: bool) -> Limits:
         """Just before the call. The `leaves` are its arguments', in the order of `Roles.inputs`."""
+
+    def hold_signals(self) -> None:
+        """Just after it, if the arguments may be gone."""
 
     def take(self, call: Call) -> Any:
         """Gives the result. A framework may yet have to write that into the user's objects."""

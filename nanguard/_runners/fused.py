@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from nanguard._runners.call import Call, Caller
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.signature import Flat, Signature
 from nanguard._runners.tape import Entry, Tape
+from nanguard._signals import is_interrupt
 from nanguard._trouble import Contained, brief
 
 # While a framework's wrapper runs: what `FusedRunner.run` was given.
@@ -92,28 +92,21 @@ class FusedRunner:
         limits = caller.enter(leaves, donates=self.signature.donates)
         if self._takes_limits:
             args = (limits.on_device, *args)
-        outputs: list[Any] = []
-        was_interrupted = False
         try:
             if self._dumps:
                 dump.if_new(self.compiled, self.fusion, self.signature, (args, kwargs))
-            # Python raises Ctrl-C between a call and an assignment, but not inside this line.
-            outputs.extend(map(operator.call, [functools.partial(self.compiled, *args, **kwargs)]))
-        except KeyboardInterrupt:
-            if not outputs:
-                raise
-            was_interrupted = True
+            outputs = self.compiled(*args, **kwargs)
         except Exception as error:
             suspect, self.fusion.may_be_at_fault = self.fusion.may_be_at_fault, False
             is_users = isinstance(
                 error, UsageError | FloatingPointError | jax.errors.JaxRuntimeError
             )
-            if suspect and not is_users:
+            if suspect and not (is_users or is_interrupt(error)):
                 raise CannotFuse(brief(error)) from error
             raise
         self.fusion.may_be_at_fault = False
-        call = FusedCall(self, arguments, outer, flat, entry, *outputs.pop())
-        call.was_interrupted, call.limits = was_interrupted, limits
+        call = FusedCall(self, arguments, outer, flat, entry, *outputs)
+        call.limits = limits
         return call
 
     def _record(

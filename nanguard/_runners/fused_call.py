@@ -39,11 +39,9 @@ class FusedCall(Call):
     Attributes:
         arguments: What the jit was given. None under `lag`, since the caller may edit them.
         outer: What the user passed, if a framework stands in between.
-        was_interrupted: Ctrl-C came during the dispatch. `prepare` raises it, for the guard.
         entry: The tape's record of the arguments, if they may be gone when they are needed.
     """
 
-    was_interrupted = False
     _results: list[Any] | None = None
 
     def __init__(
@@ -82,9 +80,6 @@ class FusedCall(Call):
             self.outer = self.outer and _with_own_containers(self.outer)
             if plan.held_back is not None:
                 self._let_go_of_state(plan.held_back)
-        if self.was_interrupted:
-            self.was_interrupted = False
-            raise KeyboardInterrupt
 
     def _rerun(self) -> Rerun | None:
         rerun = self.runner.reruns[self.plan]
@@ -122,7 +117,7 @@ class FusedCall(Call):
             alive = [(path, x) for path, x in outputs if x is not None and not is_deleted(x)]
             arrays, is_partial = self.options.selection.confirm(alive), len(alive) < len(outputs)
         boundary = self._failed_boundary()
-        return self._failure(self._replay, arrays=arrays, boundary=boundary, is_partial=is_partial)
+        return self._failure(self.replay, arrays=arrays, boundary=boundary, is_partial=is_partial)
 
     def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
         """None stands for what a skip has replaced, and for a Ref that later calls have written."""
@@ -229,7 +224,7 @@ class FusedCall(Call):
         contents = dict(zip(trace.ref_positions, before, strict=True))
         return [contents.get(i, x) for i, x in enumerate(leaves + trace.captured_refs)]
 
-    def _replay(self) -> Replay:
+    def replay(self) -> Replay:
         trace = self.plan.trace
 
         @functools.cache

@@ -58,14 +58,20 @@ class PlainRunner:
         self._calls: collections.Counter[int] = collections.Counter()  # both by number of leaves
         self._used_up: dict[int, set[int]] = collections.defaultdict(set)
         self._has_warned = False
+        # Any other function may be a whole training loop, which a signal must be able to stop.
+        self._is_one_program = isinstance(fn, Precompiled) or capture.is_compiled(fn)
 
     def run(self, arguments: Inputs, caller: Caller) -> Any:
         leaves, tree = naming.flatten(arguments)
         entry = None
         with Contained("could not keep a step's inputs"):
             entry = self._keep(leaves)
-        limits = caller.enter(leaves, donates=False)  # or not by itself
-        call = PlainCall(self, arguments, leaves, tree, entry, limits, *self._enclosed(arguments))
+        may_donate = entry is not None and any(entry.donated)
+        limits = caller.enter(leaves, donates=may_donate and self._is_one_program)
+        result, failed_check = self._enclosed(arguments)
+        if may_donate:
+            caller.hold_signals()
+        call = PlainCall(self, arguments, leaves, tree, entry, limits, result, failed_check)
         if not (self._calls or (call.failed_check and self.options.stops)):
             fitting.refuse_misfits(self.options, call.roles)
             self._say_what_is_hidden(call)
@@ -224,7 +230,7 @@ class PlainCall(Call):
     def _not_finite(self) -> Failure | None:
         if check := self.failed_check:
             return self._failure(
-                self._replay,
+                self.replay,
                 arrays=check.arrays,
                 boundary=check.context,
                 lane=check.lane,
@@ -232,7 +238,7 @@ class PlainCall(Call):
             )
         alive = [leaf for leaf in self._outputs if not is_deleted(leaf[1])]
         arrays, is_partial = self.options.selection.confirm(alive), len(alive) < len(self._outputs)
-        return self._failure(self._replay, arrays=arrays, is_partial=is_partial)
+        return self._failure(self.replay, arrays=arrays, is_partial=is_partial)
 
     def outputs(self, *, of_refs: bool = False) -> naming.NamedLeaves:
         return self._outputs
@@ -274,7 +280,7 @@ class PlainCall(Call):
         super().release_result()
         self._outputs = []
 
-    def _replay(self) -> Replay:
+    def replay(self) -> Replay:
         leaves = self.entry.leaves(self.leaves) if self.entry else self.leaves
         if any(type(leaf) is jax.Ref for leaf in leaves):
             raise CannotReplay(saved.OVERWRITTEN)

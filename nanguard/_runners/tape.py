@@ -156,7 +156,9 @@ class Tape(threading.local):
     ) -> None:
         for i in wanted:
             saved = Saved(leaves[i], on_device=self._on_device and donated[i])
-            sources[i] = self._copies[id(leaves[i])] = saved
+            sources[i] = saved
+            if not donated[i]:  # or it comes again only if it has been refilled
+                self._copies[id(leaves[i])] = saved
 
     def _snapshot_is_due(self) -> bool:
         if self._spare_bytes < 0:

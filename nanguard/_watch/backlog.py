@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from nanguard._failure import Failure
 from nanguard._runners.call import Call
+from nanguard._signals import StillRunning, is_interrupt
 from nanguard._trouble import Contained
 
 order = itertools.count()
@@ -60,11 +61,11 @@ def catch_up(
             continue
         try:
             settle(call)
-        except KeyboardInterrupt:
-            unread.extendleft([] if call.is_settled else [call])
-            raise
-        except BaseException:
-            unread.clear()  # the run has stopped, and they come after the failure
+        except BaseException as error:
+            if not (isinstance(error, StillRunning) or is_interrupt(error)):
+                unread.clear()  # the run has stopped, perhaps at another function's failure
+            elif not (call.is_settled or call.is_released):
+                unread.appendleft(call)
             raise
 
 

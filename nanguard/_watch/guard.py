@@ -11,8 +11,7 @@ from typing import Any
 
 import jax
 
-from nanguard import _frameworks, _settings
-from nanguard._arrays.scalars import Limits
+from nanguard import _frameworks, _settings, _signals
 from nanguard._arrays.screening import undisturbed
 from nanguard._compat import jits
 from nanguard._errors import Inputs, NumericalInstabilityException
@@ -29,13 +28,14 @@ from nanguard._runners.plain import PlainRunner, Signatures
 from nanguard._runners.unmatched import UnmatchedGlobs
 from nanguard._runs import recovery
 from nanguard._runs.recovery import Recovery
-from nanguard._runs.registry import Registry, Visit
+from nanguard._runs.registry import Registry
 from nanguard._runs.run import Setbacks
 from nanguard._trouble import Contained
-from nanguard._watch import backlog, equinox_errors, guilty_line, interrupts
+from nanguard._watch import backlog, equinox_errors, guilty_line
 from nanguard._watch.backlog import Backlog, catch_up
 from nanguard._watch.policy import Policy
 from nanguard._watch.steps import StepLeaf
+from nanguard._watch.turn import Turn
 from nanguard._watch.waiting import Waiting, advice
 
 _HEALTH_INTERVAL = 10.0  # seconds
@@ -56,7 +56,7 @@ class Guard:
         self._backlog = Backlog()
         self.fn, self.options, self.policy = fn, options, Policy()
         self.calls = self._failures = 0
-        self.runs, self._step_leaf = Registry(options), StepLeaf()
+        self.runs, self.step_leaf = Registry(options), StepLeaf()
         self._interprets = _settings.INTERPRET.read()
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._signatures: Signatures = {}
@@ -70,8 +70,8 @@ class Guard:
             return traced.call(self.fn, self.options, self, (args, kwargs))
         if pending.unraised and not pending.diagnosing.get():
             pending.raise_unnoticed()
-        if interrupts.postponed:
-            interrupts.raise_now()
+        if _signals.postponed:
+            _signals.send_now()
         if self.policy.interrupted_at:
             self.policy.raise_interrupt()
         try:
@@ -92,9 +92,6 @@ class Guard:
                 started.add(self.options.name)
                 equinox_errors.explain(error, self, (args, kwargs))
             raise
-        finally:
-            if interrupts.postponed:
-                interrupts.send_soon()
 
     def clear_cache(self) -> None:
         if isinstance(runner := self._runners.pop(False, None), FusedRunner):
@@ -105,13 +102,25 @@ class Guard:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_eager: bool) -> Any:
         runner = self._runners.get(is_eager) or self._new_runner(is_eager, (args, kwargs))
-        turn = _Turn(self, (args, kwargs))
+        turn = Turn(self, (args, kwargs))
         try:
-            return runner.run(turn.arguments, turn)
-        except CannotFuse as error:
-            turn.not_fused = str(error)
-        turn.fallback = is_eager, PlainRunner(self.fn, self.options, self._signatures)
-        return turn.fallback[1].run(turn.arguments, turn)
+            try:
+                result = runner.run(turn.arguments, turn)
+            except CannotFuse as error:
+                runner = PlainRunner(self.fn, self.options, self._signatures)
+                turn.on_success = functools.partial(self._fall_back, is_eager, runner, str(error))
+            if turn.on_success:
+                result = runner.run(turn.arguments, turn)
+        except BaseException:
+            turn.end(returns=False)
+            raise
+        turn.end(returns=True)
+        return result
+
+    def _fall_back(self, is_eager: bool, runner: Runner, reason: str) -> None:
+        """The bare step works, so the fault was nanguard's."""
+        self._runners[is_eager] = runner
+        self._say_not_fused(reason)
 
     def _new_runner(self, is_eager: bool, arguments: Inputs) -> Runner:
         runner: Runner = PlainRunner(self.fn, self.options, self._signatures)
@@ -128,11 +137,8 @@ class Guard:
         self._runners[is_eager] = runner
         return runner
 
-    def _take(self, turn: "_Turn", call: Call) -> Any:
+    def take(self, turn: Turn, call: Call) -> Any:
         """Settle the call now; or with `lag`, an earlier one."""
-        if turn.fallback:  # the bare step works, so the fault was nanguard's
-            self._runners[turn.fallback[0]] = turn.fallback[1]
-            self._say_not_fused(turn.not_fused)
         try:
             call.visit, call.thread, call.number = (
                 turn.visit,
@@ -142,7 +148,7 @@ class Guard:
             if callable(self.options.step):
                 call.number = turn.step
             elif self.options.step:
-                call.number = self._step_leaf.number(call, turn.leaves, turn.step, self.calls)
+                call.number = self.step_leaf.number(call, turn.leaves, turn.step, self.calls)
             self.calls += 1
             self.runs.dispatched(call, turn.leaves)
             self._admit(call)
@@ -150,13 +156,12 @@ class Guard:
                 can_wait = self.options.on_error == "rollback" and functools.partial(
                     _can_wait, call
                 )
-                settle = functools.partial(self._settle, newest=call)
+                settle = functools.partial(self._settle, turn=turn)
                 catch_up(self._queue(call), call.lag, settle, can_wait or None)
             else:
-                self._settle(call, call)
-        except KeyboardInterrupt:
-            if not self._can_return_despite_interrupt(call):
-                raise
+                self._settle(call, turn)
+        except _signals.StillRunning:
+            self._read_later(call)
         finally:
             if call.replaced is not None:
                 self.runs.handed_back(call, turn.leaves, call.replaced)
@@ -181,17 +186,12 @@ class Guard:
             pending.drain_later(self.drain, thread, weakly=True)
         return unread
 
-    def _can_return_despite_interrupt(self, call: Call) -> bool:
-        if self.options.on_error == "skip" and not (call.skips_itself or call.lag):
-            self._settle(call, call)  # or the state might be a bad one
-        if call.is_released or not (call.has_donated() and interrupts.postpone()):
-            return False
-        if not (call.is_settled or call.lag):
+    def _read_later(self, call: Call) -> None:
+        if not call.lag:
             call.lag = 1
             call.prepare()
         if not (call.is_settled or call in self._backlog.of(call.thread)):
             self._queue(call)
-        return True
 
     def drain(self, thread: threading.Thread, before: float = math.inf) -> None:
         unread = self._backlog.of(thread)
@@ -205,16 +205,18 @@ class Guard:
 
     # Settling
 
-    def _settle(self, call: Call, newest: Call | None = None) -> None:
-        """`newest` is the call that is about to return, if any is."""
+    def _settle(self, call: Call, turn: Turn | None = None) -> None:
+        """`turn` is that of the call which is about to return, if any is."""
         if call.is_settled:
             return
         start = time.perf_counter()
-        passes = call.passes_screen()
+        passes = turn.wait_for(call) if turn else call.passes_screen()
         if self._waiting and (share := self._waiting.add(start)):
             self._say_what_waiting_costs(share, call)
         self.runs.settled(call, passes=passes)
         if not passes:
+            if turn:
+                turn.hold_signals()
             with undisturbed():
                 failure = self._failure_of(call)
                 if failure and call.lag and self.options.stops:
@@ -223,7 +225,7 @@ class Guard:
                         self._backlog.of(call.thread).clear()
                         return
                 if failure:
-                    self._fail(call, failure, newest)
+                    self._fail(call, failure, turn)
                     return
         else:
             self._note_finite(call)
@@ -243,8 +245,10 @@ class Guard:
             has_stable=bool(is_wanted) and not self._sees_a_frameworks_arguments()
         )
 
-    def _fail(self, call: Call, failure: Failure, newest: Call | None) -> None:
-        options = fitting.fitted(self.options, call.roles)
+    def _fail(self, call: Call, failure: Failure, turn: Turn | None) -> None:
+        options, newest = fitting.fitted(self.options, call.roles), turn.call if turn else None
+        if turn and newest and newest.visit.lineage is call.visit.lineage:
+            turn.failed = call, failure.recover
         if options.stops:
             call.release_result()
             for later in self._backlog.get(call.thread, ()):
@@ -259,13 +263,19 @@ class Guard:
                 outcome = Outcome("raise", refusal=f"Not {what}: {restoring.reason}")
         call.is_settled = True
         self._failures += 1
+        if turn:
+            turn.stops = outcome.action == "raise"
         try:
             self.policy.respond(failure, past, outcome, options)
         except BaseException as error:
-            if options.stops or not isinstance(error, KeyboardInterrupt):
+            if options.stops or not _signals.is_interrupt(error):
                 self._stop(call, failure, newest)
+                if turn:
+                    turn.stops = True
             raise
         finally:
+            if turn:
+                turn.hold_signals()
             recovering.note_spike()
 
     def _restore(self, call: Call, recovering: Recovery, newest: Call | None) -> Outcome:
@@ -288,6 +298,7 @@ class Guard:
     def _stop(self, call: Call, failure: Failure, newest: Call | None) -> None:
         """An exception is leaving. The caller may go on from its `inputs`, or from anywhere."""
         backlog.note_stop(call.thread)
+        self._backlog.of(call.thread).clear()  # they come after the failure
         call.visit.run.update_count = call.visit.update_count
         call.visit.run.snapshots.forget_from(0)
         with Contained(), undisturbed():  # if the inputs are gone, the report says so
@@ -356,29 +367,6 @@ class Guard:
             failures=self._failures,
             **(sizes.latest() if (sizes := call.visit.run.sizes) else {}),
         )
-
-
-class _Turn:
-    """One top-level call, from before its dispatch to its result: the runner's `Caller`."""
-
-    __slots__ = ("_guard", "arguments", "fallback", "leaves", "not_fused", "step", "visit")
-    leaves: list[Any]
-    visit: Visit
-
-    def __init__(self, guard: Guard, arguments: Inputs) -> None:
-        self._guard, self.arguments, self.not_fused = guard, arguments, ""
-        self.fallback: tuple[bool, Runner] | None = None
-        self.step: Any = guard.options.ask_step(arguments) if guard.options.step else None
-
-    def enter(self, leaves: list[Any], *, donates: bool) -> Limits:
-        guard, self.leaves = self._guard, leaves
-        if isinstance(guard.options.step, str):
-            self.step = guard._step_leaf.copies(leaves)
-        self.visit = guard.runs.enter(leaves, self.arguments)
-        return self.visit.run.baseline.limits
-
-    def take(self, call: Call) -> Any:
-        return self._guard._take(self, call)
 
 
 def _can_wait(newest: Call, call: Call) -> bool:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
+from nanguard import _signals
 from nanguard._bundle import writer
 from nanguard._diagnosis import investigate
 from nanguard._errors import Inputs, NumericalInstabilityException
@@ -52,7 +53,7 @@ class Policy:
         # Each spike has rows of its own, and looking for them costs little.
         is_new_spike = failure.spike is not None and self.last_report is None
         if is_new_spike or not (fault := self.repeats.known(failure, options)):
-            report, operands, was_interrupted = investigate.diagnose(failure, past, options)
+            report, operands, was_interrupted = self._diagnose(case)
             self._log(case, report, operands)
             if was_interrupted:
                 raise KeyboardInterrupt
@@ -64,14 +65,26 @@ class Policy:
             self.repeats.count(fault, report.step, outcome.action == "skip")
         if callable(options.on_error):
             try:
+                _signals.let_through()
                 options.on_error(report)
             except BaseException:
                 delivery.flush()
                 raise
 
+    def _diagnose(self, case: _Case) -> tuple[Report, Sequence[Any], bool]:
+        failure, past, _, options = case
+        try:
+            return investigate.diagnose(failure, past, options)
+        except BaseException:  # a signal's handler has raised, or is ending the process
+            self._log(
+                case, investigate.undiagnosed(failure, past, "diagnosis was interrupted"), None
+            )
+            delivery.flush()
+            raise
+
     def _raise(self, case: _Case) -> NoReturn:
         failure, past, outcome, options = case
-        report, operands, was_interrupted = investigate.diagnose(failure, past, options)
+        report, operands, was_interrupted = self._diagnose(case)
         bundle = self._log(case, report, operands)
         error = NumericalInstabilityException(report, _arguments_of(failure))
         if past.stable is not None:

@@ -19,10 +19,10 @@ from hypothesis.stateful import (
 )
 
 import nanguard
+from nanguard import _signals
 from nanguard._arrays import screening
 from nanguard._runners import tape
-from nanguard._watch import interrupts
-from tests.watch.test_interrupts import interrupt_next, python_handles_sigint  # noqa: F401
+from tests.watch.test_signals import python_handles_sigint, signal_next  # noqa: F401
 
 
 def update(own, others, x):
@@ -130,8 +130,8 @@ class Loop(RuleBasedStateMachine):
         if self.runs["main"].bad:
             return
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(interrupts, "_DELAY", 1.0)  # so that it lands in a step, not in this test
-            interrupt_next(patch, screening, "read")
+            patch.setattr(_signals, "_DELAY", 1.0)  # so that it lands in a step, not in this test
+            signal_next(patch, screening, "read")
             for _ in range(5):
                 self.advance(self.runs["main"], side, False, False)
             time.sleep(5)
