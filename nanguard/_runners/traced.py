@@ -34,8 +34,7 @@ from nanguard._runners.call import LeafTypes
 class Listener(Protocol):
     """The guard, as the callbacks of a program see it."""
 
-    def start(self, checked: LeafTypes) -> None: ...
-    def check_globs(self, roles: Roles) -> None: ...
+    def start(self, checked: LeafTypes, roles: Roles) -> None: ...
     def note_healthy(self) -> None: ...
     def record(self, step: int | None, checked: LeafTypes, sizes: Any) -> None: ...
     def respond(self, failure: Failure, options: Options) -> None: ...
@@ -53,7 +52,6 @@ def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments
         outputs = capture.outputs_of(fn, probed.result, leaves, arguments)
         roles = Roles(inputs, outputs, options.state)
         fitting.refuse_misfits(options, roles)
-        listener.check_globs(roles)
         options = fitting.fitted(options, roles)
         step = dict(inputs)[options.step] if isinstance(options.step, str) else step
         _say_what_differs(options, listener, inside, is_lifted=bool(probed.boundaries))
@@ -82,7 +80,7 @@ def call(fn: Callable[..., Any], options: Options, listener: Listener, arguments
             inner=[inner._replace(operands=()) for inner in inside.staged],
             held_back=roles.held_back(get_trace) if options.restores else frozenset(),
         )
-        listener.start(sender.checked)
+        listener.start(sender.checked, roles)
         if options.history:
             recording = Check("history", (), sender.on_healthy, options.selection, fatal=False)
             primitive.emit(

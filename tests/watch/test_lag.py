@@ -10,7 +10,7 @@ import pytest
 
 import nanguard
 from nanguard._arrays import screening
-from nanguard._watch import guard, waiting
+from nanguard._watch import settling, waiting
 from tests.helpers import BAD, GOOD, failure, logarithm, named
 
 
@@ -40,7 +40,7 @@ def test_a_costly_wait_is_told_once(device, host, options, share, events, monkey
         now[0] += device
         return passes(*args)
 
-    for module in (guard, waiting):
+    for module in (settling, waiting):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(waiting, "_clock", waiting._ThreadClock())
     monkeypatch.setattr(screening.Poller, "passes", wait)
