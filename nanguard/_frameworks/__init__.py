@@ -15,7 +15,7 @@ def adapter_for(fn: object) -> Adapter | None:
 
     Both take on the user's `__module__`, so this goes by where their code is.
     """
-    if keras.is_step(fn):
+    if keras.model_of(fn) is not None:
         return keras.Keras()
     module = fn.__globals__.get("__name__") if type(fn) is FunctionType else type(fn).__module__
     return _ADAPTERS.get(str(module))

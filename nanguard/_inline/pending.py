@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import dataclasses
+import math
 import os
 import threading
 import weakref
@@ -14,6 +15,8 @@ import jax
 from nanguard._compat import effects
 from nanguard._events import delivery
 from nanguard._events.exiting import at_exit
+from nanguard._frameworks import keras
+from nanguard._inline import sync_points
 from nanguard._inline.check import Check
 from nanguard._trouble import hides_frames
 
@@ -52,7 +55,7 @@ if hasattr(os, "register_at_fork"):  # the parent reports its own failures
 
 def drain_later(method: Any, *thread: threading.Thread, weakly: bool = False) -> None:
     """Have `sync`, or the end of the process, call `method(*thread)`, which may raise."""
-    at_exit(_finish)
+    _sync_in_time()
     key = id(method.__self__), thread
     _this_thread.has_lagged |= threading.current_thread() in thread
     _owners[key] = (
@@ -60,17 +63,29 @@ def drain_later(method: Any, *thread: threading.Thread, weakly: bool = False) ->
     )
 
 
+def _sync_in_time() -> None:
+    at_exit(_finish)
+    sync_points.before_checkpoints(sync)
+    sync_points.after_cells(sync)
+    keras.after_state_sync(_drain_this_thread)
+
+
+def _drain_this_thread() -> None:
+    drain_earlier(threading.current_thread(), math.inf)
+
+
 def expect_callbacks() -> None:
     global callbacks_exist
     callbacks_exist = True
-    at_exit(_finish)
+    _sync_in_time()
 
 
 @hides_frames
 def sync() -> None:
     """Wait for late and in-program checks, and raise the first failure that they found.
 
-    Call it before saving a checkpoint if you use `lag`, or check inside your own `jax.jit`.
+    Call it before saving a checkpoint if you use `lag`, or check inside your own `jax.jit`. Before
+    Orbax saves, and at the end of a notebook's cell, that is done for you.
     """
     if diagnosing.get():
         wait_for_programs()
@@ -87,7 +102,7 @@ def sync() -> None:
         delivery.flush()
 
 
-def drain_earlier(thread: threading.Thread, order: int) -> None:
+def drain_earlier(thread: threading.Thread, order: float) -> None:
     """Read the calls, of any function, that the thread made before the one with that `order`."""
     for (_, threads), owner in list(_owners.items()):
         if threads == (thread,) and (method := owner()):

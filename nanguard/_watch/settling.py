@@ -134,7 +134,7 @@ class Settler:
             turn.failed = call, failure.recover
         if options.stops:
             call.release_result()
-            for later in self._backlog.get(call.thread, ()):
+            for later in self._drop_later_calls(call):
                 later.release_result()
         recovering = Recovery(call, failure, options)
         past, outcome = self._look_back(recovering), Outcome("raise" if options.stops else "go on")
@@ -146,8 +146,10 @@ class Settler:
                 outcome = Outcome("raise", refusal=f"Not {what}: {restoring.reason}")
         call.is_settled = True
         self.failures += 1
-        if turn:
-            turn.stops = outcome.action == "raise"
+        if outcome.action == "raise":
+            self._drop_later_calls(call)
+            if turn:
+                turn.stops = True
         try:
             self.policy.respond(failure, past, outcome, options)
         except BaseException as error:
@@ -175,10 +177,17 @@ class Settler:
             later.is_settled = True
         return outcome
 
+    def _drop_later_calls(self, call: Call) -> list[Call]:
+        """The run ends at this call. A `sync` from a signal's handler must not find the rest."""
+        backlog.note_stop(call.thread)
+        later = list(self._backlog.get(call.thread, ()))
+        if later:
+            self._backlog[call.thread].clear()
+        return later
+
     def _stop(self, call: Call, failure: Failure, newest: Call | None) -> None:
         """An exception is leaving. The caller may go on from its `inputs`, or from anywhere."""
-        backlog.note_stop(call.thread)
-        self._backlog.of(call.thread).clear()  # they come after the failure
+        self._drop_later_calls(call)
         call.visit.run.update_count = call.visit.update_count
         call.visit.run.snapshots.forget_from(0)
         with Contained(), undisturbed():  # if the inputs are gone, the report says so

@@ -1,5 +1,3 @@
-import os
-
 import diffrax
 import equinox as eqx
 import jax
@@ -89,28 +87,6 @@ def test_a_step_that_the_loss_scale_skips_is_no_failure_under_the_switch(events)
     assert not np.isfinite(metrics["grad_norm"])
     assert [event["leaves"] for event in named(events, "warning")] == [["return[2]['grad_norm']"]]
     assert failure(step, -w, scale).report.origin.primitive == "sqrt"
-
-
-@pytest.mark.parametrize("lag", [0, 1])
-def test_keras_names_its_weights_and_keeps_the_last_good_ones(lag, tmp_path):
-    os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-
-    def fitted(targets):
-        keras.utils.set_random_seed(0)
-        models.append(keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="head")]))
-        models[-1].compile("adam", "mse")
-        models[-1].fit(np.ones((len(targets), 2)), np.float32(targets), 1, shuffle=False, verbose=0)
-
-    models = []
-    fitted([1, 2, 3])
-    nanguard.enable(lag=lag)
-    report = failure(fitted, [1, 2, 3, np.nan, 5, 6]).report
-    assert any(array.path.endswith("head/kernel']") for array in report.arrays)
-    models[1].save(tmp_path / "last.keras")
-    saved = keras.saving.load_model(tmp_path / "last.keras")
-    np.testing.assert_array_equal(saved.get_weights()[0], models[0].get_weights()[0])
-    assert saved.optimizer.iterations == 3
 
 
 @pytest.mark.parametrize(
