@@ -1,5 +1,6 @@
 import json
 import logging
+import resource
 import threading
 import time
 
@@ -124,3 +125,29 @@ def test_importing_starts_no_backend_and_changes_no_setting():
     )
     assert "nanguard.failure: NaN in" in result.stderr
     assert result.stdout == ""
+
+
+@pytest.mark.parametrize("route", ["the variable", "a sink"])
+def test_a_short_write_spoils_one_line_only(route, tmp_path, monkeypatch, caplog):
+    (log := tmp_path / "events.jsonl").write_text(padding := json.dumps("x" * 2**23) + "\n")
+    if route == "a sink":
+        nanguard.add_sink(sink := nanguard.sinks.JsonLines(log))
+    else:
+        monkeypatch.setenv("NANGUARD_LOG", str(log))
+    step, limits = (
+        nanguard.watch(logarithm, diagnose_timeout=0),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (len(padding) + 40, limits[1])
+    )  # Python ignores its signal
+    try:
+        failure(step, BAD)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    failure(step, BAD)
+    if route == "a sink":
+        nanguard.remove_sink(sink)
+    _, spoilt, *whole = log.read_text().splitlines()
+    assert (len(spoilt), json.loads(whole[-1])["step"]) == (40, 1)
+    assert "only part of a line" in caplog.text

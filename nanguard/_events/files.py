@@ -1,5 +1,6 @@
 """Small things about files that several writers share."""
 
+import contextlib
 import os
 import re
 
@@ -15,7 +16,23 @@ def append_line(path: str | os.PathLike[str], line: str) -> None:
     """Append in one unbuffered write, so that neither other processes nor a crash can split it."""
     os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
     with open(path, "ab", buffering=0) as file:
-        file.write(line.encode() + b"\n")
+        with contextlib.suppress(ImportError, OSError):  # not every system has locks
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)  # or another's line might look unfinished
+        data = (b"\n" if _ends_mid_line(path) else b"") + line.encode() + b"\n"
+        if file.write(data) != len(data):
+            raise OSError(f"only part of a line could be written to {path}")
+
+
+def _ends_mid_line(path: str | os.PathLike[str]) -> bool:
+    """As it does if a disk filled up during a write. The next line must not run on from that."""
+    if not os.path.isfile(path):  # to read a pipe would take from its reader
+        return False
+    with contextlib.suppress(OSError), open(path, "rb") as file:  # it may be empty, or write-only
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"
+    return False
 
 
 def path_or_url(folder: str | os.PathLike[str]) -> str:
