@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import secrets
 import textwrap
 import time
 import weakref
@@ -17,6 +16,7 @@ from typing import Any
 from nanguard._errors import UsageError, import_extra
 from nanguard._events import delivery, files
 from nanguard._events.delivery import Event
+from nanguard._events.tensorboard_files import EventFiles
 from nanguard._trouble import Contained
 from nanguard.report import Report
 
@@ -56,30 +56,39 @@ class TensorBoard:
 
     def __init__(self, logdir: str | os.PathLike[str]) -> None:
         self._summary = import_extra("tensorboardX.summary", "tensorboard")
-        # Not `SummaryWriter`, whose `flush` does not wait for its queue.
-        self._files = import_extra("tensorboardX.event_file_writer", "tensorboard")
-        self._files.directory_check(os.fspath(logdir))
-        suffix = f".nanguard.{secrets.token_hex(4)}"  # or a file from the same second is replaced
-        self._writer = self._files.EventsWriter(os.path.join(logdir, "events"), suffix)
+        self._files = EventFiles(os.fspath(logdir))
         self._totals = _Totals()
+        self._last_steps: dict[str, int] = {}  # by tag
 
     def __call__(self, event: Event) -> None:
         prefix, totals = _prefix(event["function"]), self._totals.after(event)
-        summaries = [self._summary.scalar(f"{prefix}/{name}", totals[name]) for name in totals]
+        step, wall_time = event["step"], _timestamp(event)
+        # TensorBoard drops a tag's points from a step on when that step comes again. So no step
+        # may go back, not even after a rollback, and each text needs one of its own.
+        for name in totals if step is not None or any(_counts(event).values()) else ():
+            tag = f"{prefix}/{name}"
+            self._files.write(
+                self._summary.scalar(tag, totals[name]), self._at(tag, step, 0), wall_time
+            )
         if text := _text(event):
+            tag = f"{prefix}/{'report' if event['event'] in _REPORTS else 'warning'}"
             code_block = textwrap.indent(text, "    ")  # or it would be read as Markdown
-            summaries.append(self._summary.text(f"{prefix}/report", code_block))
-        self._write(summaries, event["step"] or 0, _timestamp(event))
+            self._files.write(
+                self._summary.text(tag, code_block), self._at(tag, step, 1), wall_time
+            )
+        self._files.flush(is_urgent=event["event"] == "nanguard.failure")
+
+    def flush(self) -> None:
+        self._files.flush(is_urgent=True)
+
+    def _at(self, tag: str, step: int | None, gap: int) -> int:
+        self._last_steps[tag] = max(step or 0, self._last_steps.get(tag, -gap) + gap)
+        return self._last_steps[tag]
 
     def _chart(self, function: str, step: int, paths: Sequence[str], sizes: Any) -> None:
-        points = _points(function, paths, sizes).items()
-        self._write([self._summary.scalar(*point) for point in points], step, time.time())
-
-    def _write(self, summaries: list[Any], step: int, wall_time: float) -> None:
-        for summary in summaries:
-            event = self._files.event_pb2.Event(summary=summary, step=step, wall_time=wall_time)
-            self._writer.write_event(event)
-        self._writer.flush()
+        for point in _points(function, paths, sizes).items():
+            self._files.write(self._summary.scalar(*point), step, time.time())
+        self._files.flush(is_urgent=False)
 
 
 class Wandb:

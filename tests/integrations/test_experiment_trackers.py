@@ -1,11 +1,15 @@
+import io
 import json
 import struct
 import sys
+import types
 
 import jax
 import pytest
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboardX import record_writer
 from wandb.proto.wandb_internal_pb2 import Record
 
 import nanguard
@@ -40,6 +44,58 @@ def test_tensorboards_reader_gets_the_counts_and_the_report(tmp_path):
     )
     (text,) = reader.Tensors("nanguard/train_step/report/text_summary")
     assert text.tensor_proto.string_val[0].decode().startswith("    NaN in train/<step> at step 3")
+
+
+def shown_by_tensorboard(folder, tag):
+    """Its server drops a tag's points from a step on when that step comes again."""
+    points = []
+    for file in sorted(folder.iterdir()):
+        for event in LegacyEventFileLoader(str(file)).Load():
+            for value in (value for value in event.summary.value if value.tag == tag):
+                points = [*(x for x in points if x[0] < event.step), (event.step, value)]
+    return points
+
+
+def test_no_later_event_erases_a_failure_from_tensorboard(tmp_path):
+    nanguard.add_sink(sink := nanguard.sinks.TensorBoard(tmp_path))
+    for number, x in [(40, -1.0), (7, 0.0), (7, 1.0)]:  # as after a rollback; each starts anew
+        step = jax.jit(lambda number, x: jax.numpy.log(x))
+        nanguard.watch(step, on_error="warn", name="step", step="number", spikes="*")(number, x)
+    jax.jit(nanguard.watch(jax.numpy.log, name="step", spikes="*"))(1.0)  # a notice with no step
+    nanguard.remove_sink(sink)
+    counts = shown_by_tensorboard(tmp_path, "nanguard/step/failures")
+    assert [(step, value.simple_value) for step, value in counts] == [(40, 2)]
+    reports = shown_by_tensorboard(tmp_path, "nanguard/step/report/text_summary")
+    assert [step for step, _ in reports] == [40, 41]
+    assert "sees no spike" in str(
+        shown_by_tensorboard(tmp_path, "nanguard/step/warning/text_summary")
+    )
+
+
+def test_a_remote_log_is_sent_once(tmp_path, monkeypatch):
+    sent = []
+
+    class Upload(io.BytesIO):
+        """As tensorboardX's writer for S3: each flush sends all that has been written."""
+
+        def __init__(self, url):
+            self.file = tmp_path / url.rpartition("/")[2]
+
+        def flush(self):
+            sent.append(self.file.write_bytes(self.getvalue()))
+
+        close = flush
+
+        def __del__(self):
+            pass
+
+    store = types.SimpleNamespace(open=Upload, directory_check=lambda url: None)
+    monkeypatch.setitem(record_writer.REGISTERED_FACTORIES, "store", store)
+    train_with(nanguard.sinks.TensorBoard("store://bucket/run"))
+    assert sum(sent) == sum(file.stat().st_size for file in tmp_path.iterdir())
+    reader = EventAccumulator(str(tmp_path)).Reload()
+    assert reader.Scalars("nanguard/train_step/skipped")[-1].value == 2
+    assert len(reader.Scalars("nanguard/train_step/leaf_rms/return.0.params.w")) == 6
 
 
 def offline_records(folder):
