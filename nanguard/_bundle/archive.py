@@ -1,5 +1,6 @@
 """The bundle file: an uncompressed zip of `manifest.json` and named blobs."""
 
+import builtins
 import contextlib
 import datetime
 import json
@@ -86,17 +87,34 @@ def write(folder: str, name: str, manifest: Manifest, blobs: Mapping[str, Any]) 
 
 
 def _upload(bundle: Path, url: str) -> str:
-    system, folder = import_extra("fsspec", "remote").url_to_fs(url)
-    partial = posixpath.join(folder, _PARTIAL + bundle.name)
-    system.makedirs(folder, exist_ok=True)
-    system.put_file(str(bundle), partial)
-    system.mv(partial, posixpath.join(folder, bundle.name))
-    with Contained():  # not every store gives times, so this goes by the one in the name
+    """Straight to its name: a store makes an upload appear whole, and may allow nothing else."""
+    system, folder = _file_system(url)
+
+    def put() -> None:  # not `put_file`, which makes folders, and so might make a bucket
+        with (
+            bundle.open("rb") as source,
+            system.open(posixpath.join(folder, bundle.name), "wb") as file,
+        ):
+            shutil.copyfileobj(source, file)
+
+    try:
+        put()
+    except FileNotFoundError:  # there are real folders there, or there is no such bucket
+        if not system.exists(re.sub(r"(?<=[^/])/.*", "", folder)):
+            raise
+        system.makedirs(folder, exist_ok=True)
+        put()
+    with Contained(expected=Exception):  # not every store gives times, so this goes by the name's
         names = (_OWN_NAME.fullmatch(posixpath.basename(x)) for x in system.ls(folder, False))
         older = sorted((found[1], found[0]) for found in names if found and found[0] != bundle.name)
         for _, name in older[: 1 - MOST_BUNDLES]:
             system.rm_file(posixpath.join(folder, name))
     return posixpath.join(url, bundle.name)
+
+
+def _file_system(url: str) -> tuple[Any, str]:
+    """Unlike `fsspec.open`, this does not take brackets in a name for a glob."""
+    return import_extra("fsspec", "remote").core.url_to_fs(url)  # type: ignore[no-any-return]
 
 
 def _prune(folder: Path) -> None:
@@ -114,9 +132,9 @@ def _prune(folder: Path) -> None:
 def read(path: str | os.PathLike[str]) -> tuple[Manifest, dict[str, bytes]]:
     """Return the manifest and every blob, each checked against its CRC."""
     url = files.as_url(path) and files.path_or_url(path)
-    opener = import_extra("fsspec", "remote").open if url else open
     try:
-        with opener(url or path, "rb") as file, zipfile.ZipFile(file) as archive:
+        system, name = _file_system(url) if url else (builtins, path)
+        with system.open(name, "rb") as file, zipfile.ZipFile(file) as archive:
             if _MANIFEST not in archive.namelist():
                 raise BundleError(f"{path} is not a nanguard bundle: it has no {_MANIFEST}.")
             _refuse_oversized(path, archive.infolist())
