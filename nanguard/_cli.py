@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import importlib.util
+import io
 import os
 import runpy
 import sys
@@ -20,6 +21,7 @@ from nanguard._arrays import statistics
 from nanguard._errors import NanguardError, NumericalInstabilityException, UsageError, nearest
 from nanguard._events import files
 from nanguard._inline.pending import sync
+from nanguard._program import source_lines
 from nanguard._render import page
 from nanguard._switch import patching
 from nanguard._tools.bundles import load_bundle
@@ -38,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(argv[1:])  # not through argparse: the rest are the program's own options
         arguments = vars(_parser().parse_args(argv))
         patching.disable()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a bundle may hold any text
+            sys.stdout.reconfigure(errors="backslashreplace")
         return int(arguments.pop("command")(**arguments))
     except NumericalInstabilityException:
         traceback.print_exc()
@@ -118,7 +122,8 @@ def _replay(bundle: str, fn: str | None, like: str | None) -> int:
     except NanguardError:
         raise
     except Exception as error:  # status 1 would say that the NaN is still there
-        traceback.print_exc()
+        frames = traceback.extract_tb(error.__traceback__)
+        traceback.print_list([x for x in frames if not source_lines.is_jax_file(x.filename)])
         raise UsageError(f"{fn} failed on the saved inputs with {brief(error)}") from error
     print(report or f"{fn or opened.report.function} is finite on the saved inputs.")
     return _NOT_FINITE if report else _CLEAN
@@ -153,7 +158,7 @@ def _report(bundle: str, output: str | None) -> int:
     elif path.exists() and path.samefile(bundle):
         raise UsageError(f"{path} is the bundle itself. Give another --output.")
     try:
-        path.write_text(html, encoding="utf-8")
+        path.write_text(html, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Give another --output."

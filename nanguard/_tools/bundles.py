@@ -12,7 +12,8 @@ import jax
 from nanguard._arrays import naming, statistics
 from nanguard._arrays.screening import Selection
 from nanguard._bundle import archive, arrays, exported, trees
-from nanguard._errors import BundleError, Inputs, Stable, UsageError, nearest
+from nanguard._errors import BundleError, Inputs, MissingExtraError, Stable, UsageError, nearest
+from nanguard._render import page
 from nanguard._trouble import brief
 from nanguard._watch import api, one_call
 from nanguard._watch.wrapper import Watched, bare
@@ -43,9 +44,11 @@ class Bundle:
         with self._reading():
             report = Report.from_dict(self._manifest["report"])
             self.report = dataclasses.replace(report, _exhibits=self._manifest["exhibits"])
-            str(self.report)  # so that fields of the wrong type are refused here
+            str(self.report)  # these readings refuse fields of the wrong type
             for position, record in enumerate(self._manifest["arrays"]):
                 arrays.on_host(record, self._blobs[f"arrays/{position}"])
+            with contextlib.suppress(MissingExtraError):
+                page.fragment(self.report)
 
     def __repr__(self) -> str:
         return f"nanguard.load_bundle({self._path!r})"
@@ -74,7 +77,8 @@ class Bundle:
     @property
     def jaxpr(self) -> str | None:
         """The step's jaxpr as text, or None if it could not be traced."""
-        text = self._blobs.get(self._manifest.get("jaxpr", ""))
+        with self._reading():
+            text = self._blobs.get(self._manifest.get("jaxpr", ""))
         return None if text is None else text.decode(errors="replace")
 
     def replay(
@@ -98,7 +102,7 @@ class Bundle:
                 args, kwargs = self._arguments(naming.globals_of(fn))
             options = api.options_of(fn)
             if not isinstance(fn, Watched):
-                saved = {**vars(self._selection()), "at": tuple(self._manifest["at"])}
+                saved = {**vars(self._selection()), "at": self._strings("at")}
                 options = dataclasses.replace(options, **saved)
             return one_call.report_of(bare(fn), options, (args, kwargs))
 
@@ -107,7 +111,7 @@ class Bundle:
         self._require("inputs", "")
         with self._reading():
             program, inputs = self._manifest["program"], self._named(self._manifest["inputs"])
-            artifact = self._blobs[program["blob"]]
+            artifact, paths = self._blobs[program["blob"]], list(map(str, program["outputs"]))
         try:
             outputs, boundary_failed = exported.run(artifact, [leaf for _, leaf in inputs])
         except BundleError:
@@ -118,7 +122,8 @@ class Bundle:
             ) from error
         if boundary_failed:
             return self.report
-        bad = self._selection().confirm(zip(program["outputs"], outputs, strict=True))
+        with self._reading():
+            bad = self._selection().confirm(zip(paths, outputs, strict=True))
         return dataclasses.replace(self.report, arrays=bad) if bad else None
 
     def _filled(self, fn: Any, example: Any) -> Inputs:
@@ -127,7 +132,9 @@ class Bundle:
                 f"like must return a tuple of arguments, not {type(example).__name__}."
             )
         self._require("inputs", "")
-        listed = self._manifest["inputs"] + self._manifest.get("arguments", {}).get("leaves", [])
+        with self._reading():
+            manifest = self._manifest
+            listed = manifest["inputs"] + manifest.get("arguments", {}).get("leaves", [])
         leaves = naming.argument_leaves(fn, example, {})
         saved = {path: x for stored, x in self._named(listed) for path in naming.spellings(stored)}
         for path, leaf in leaves:
@@ -148,10 +155,13 @@ class Bundle:
             return max(counts + list(map(arrays.devices_used, self._manifest["arrays"])))
 
     def _selection(self) -> Selection:
+        allowed = self._manifest.get("allow_inf")
+        allow_inf = allowed if isinstance(allowed, bool) else self._strings("allow_inf")
+        return Selection(self._strings("ignore"), allow_inf)
+
+    def _strings(self, option: Literal["ignore", "allow_inf", "at"]) -> tuple[str, ...]:
         with self._reading():
-            allowed = self._manifest["allow_inf"]
-            allow_inf = allowed if isinstance(allowed, bool) else tuple(allowed)
-            return Selection(tuple(self._manifest["ignore"]), allow_inf)
+            return tuple(map(str, self._manifest[option]))  # type: ignore[arg-type]
 
     def _arguments(self, names: Any, part: Literal["arguments", "stable"] = "arguments") -> Inputs:
         with self._reading():
@@ -167,7 +177,8 @@ class Bundle:
 
     def _require(self, part: str, remedy: str) -> None:
         if part not in self._manifest:
-            reason = self._manifest.get("missing", {}).get(part)
+            with self._reading():
+                reason = self._manifest.get("missing", {}).get(part)
             raise BundleError(f"{self._path} holds no {part} ({reason}). {remedy}".strip())
 
     @contextlib.contextmanager
