@@ -213,7 +213,8 @@ def test_a_ref_holds_the_last_good_state_when_the_exception_leaves(lag, wrap):
 @pytest.mark.parametrize("lag", [0, 2])
 @pytest.mark.parametrize("between", [lambda w: w, consume], ids=["chained", "another step"])
 def test_the_host_holds_one_snapshot(lag, between, monkeypatch):
-    monkeypatch.setattr(tape, "_WORK_PER_SNAPSHOT", 0.1)
+    # One is always due. Between two, a state that another step returns is copied as a batch is.
+    monkeypatch.setattr(tape, "_WORK_PER_SNAPSHOT", -1)
     monkeypatch.setattr(tape, "_LEAST_BATCH_BYTES", 0)
     alive, most = set(), []
 
