@@ -30,7 +30,9 @@ _NUMBERS = [int(number) for number in signal.valid_signals()]
 
 _c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
 
-postponed: list[int] = []  # of two threads that remove a number from a list, only one succeeds
+# Signal numbers, each under a token. Of two threads that pop one, only one gets it.
+postponed: dict[object, int] = {}
+_last_seen: tuple[list[Any], list[tuple[int, Any]]] = [], []
 _holds: list[Hold] = []  # the main thread's, innermost last
 
 
@@ -57,12 +59,10 @@ class Hold:
         if threading.current_thread() is not threading.main_thread():
             return
         _holds.append(self)
-        handlers = list(map(_signal.getsignal, _NUMBERS))
         try:
-            for number, handler in itertools.compress(
-                zip(_NUMBERS, handlers, strict=True), map(callable, handlers)
-            ):
-                if _can_stand_in(number, handler):
+            for number, handler in _python_handlers():
+                # C code, such as JAX's own notice of a preemption, may have taken the signal over.
+                if _c_handler(number) == _pythons_c_handler():
                     self._handlers[number] = handler
                     _signal.signal(number, self._on_signal)
         except BaseException:
@@ -104,15 +104,18 @@ class Hold:
                     _signal.signal(number, handler)
         finally:
             if self._waiting:
-                postponed.extend(self._waiting)
-                _send_soon() if after_return else send_now()
+                postponed.update(own := {object(): number for number in self._waiting})
+                _send_soon(list(own)) if after_return else send_now()
 
 
-def _can_stand_in(number: int, handler: Callable[..., Any]) -> bool:
-    # C code, such as JAX's own notice of a preemption, may have taken the signal over. And asyncio
-    # acts on one between its tasks, whatever becomes of its handler.
-    is_pythons = _c_handler(number) == _pythons_c_handler()
-    return is_pythons and getattr(handler, "__module__", None) != "asyncio.unix_events"
+def _python_handlers() -> list[tuple[int, Any]]:
+    """Without asyncio's, which acts on a signal between its tasks, whatever its handler does."""
+    global _last_seen
+    if (handlers := list(map(_signal.getsignal, _NUMBERS))) != _last_seen[0]:
+        own = (pair for pair in zip(_NUMBERS, handlers, strict=True) if callable(pair[1]))
+        found = [x for x in own if getattr(x[1], "__module__", None) != "asyncio.unix_events"]
+        _last_seen = handlers, found
+    return _last_seen[1]
 
 
 @functools.cache
@@ -136,30 +139,27 @@ def let_through() -> None:
 
 def send_now() -> None:
     """Call before the next step can donate anything."""
-    while postponed and threading.current_thread() is threading.main_thread():
-        _send(signal.raise_signal)
+    if threading.current_thread() is threading.main_thread():
+        _send(list(postponed), signal.raise_signal)
 
 
-def _send_soon() -> None:
+def _send_soon(tokens: list[object]) -> None:
     main, has_started = threading.get_ident(), threading.Event()
+    kill = getattr(signal, "pthread_kill", None)
 
     def send() -> None:
         has_started.wait()  # on a busy machine, to start a thread may take longer than the delay
         time.sleep(_DELAY)
-        kill = getattr(signal, "pthread_kill", None)
-        while postponed:
-            _send(functools.partial(kill, main) if kill else _thread.interrupt_main)
+        _send(tokens, functools.partial(kill, main) if kill else _thread.interrupt_main)
 
     threading.Thread(target=send, name="nanguard signal").start()
     has_started.set()
 
 
-def _send(send: Callable[[Any], object]) -> None:
-    try:
-        number = postponed.pop(0)
-    except IndexError:
-        return
-    send(number)
+def _send(tokens: list[object], send: Callable[[Any], object]) -> None:
+    for token in tokens:
+        if (number := postponed.pop(token, None)) is not None:
+            send(number)
 
 
 def is_interrupt(error: BaseException) -> bool:

@@ -56,8 +56,6 @@ class Call(abc.ABC):
 
     Attributes:
         skips_itself: Whether the program has put the old state in place of a bad one.
-        is_settled: Whether the guard has read it, and decided what it returns.
-        is_released: Whether it is going to raise, and so has let go of its result.
         lag: How many calls late its screens may be read.
         result: What the function returned.
         screens: One for each group of devices.
@@ -69,7 +67,7 @@ class Call(abc.ABC):
         order: If it is read late, its place among the late calls of all functions.
     """
 
-    skips_itself = is_settled = is_released = False
+    skips_itself = False
     replaced: Mapping[str, Any] | None = None
     thread: threading.Thread
     order: int
@@ -167,7 +165,7 @@ class Call(abc.ABC):
 
     def release_result(self) -> None:
         """Free the bad outputs, to make room for the replay."""
-        self.result, self.is_released = None, True
+        self.result = None
 
     def replace_outputs(self, values: Mapping[str, Any]) -> None:
         self.result, self.replaced = self.result_with(values), values

@@ -11,8 +11,8 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from nanguard._runs.run import Run
 
 _MOST_SAMPLED = 16  # leaves
+_MOST_BYTES_HELD = 64 << 20
+_CALLS_PER_MEASUREMENT = 128
 _NEAR = 0.25  # as a share of a leaf's size
 _UPDATES_AWAY = 8.0
 _RUINED = 1e3  # times its size. Such a leaf is no other model's
@@ -39,6 +41,7 @@ class Layout(NamedTuple):
         paths: Their paths as outputs.
         arrays: Which of them are more than a scalar, such as a total that the loop resets.
         sampled: Which of those are compared by value, and their `shapes`.
+        is_small: Whether it costs little to keep the sampled ones alive.
         is_mutable: Whether any is a Ref or a numpy array, whose identity says nothing of its value.
     """
 
@@ -49,6 +52,7 @@ class Layout(NamedTuple):
     arrays: frozenset[int]
     sampled: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
+    is_small: bool
     is_mutable: bool
 
     @classmethod
@@ -74,6 +78,7 @@ class Layout(NamedTuple):
             arrays=frozenset(arrays),
             sampled=sampled,
             shapes=tuple(shapes[i] for i in sampled),
+            is_small=sum(getattr(state[i], "nbytes", 0) for i in sampled) <= _MOST_BYTES_HELD,
             is_mutable=any(type(leaf) in (jax.Ref, np.ndarray) for leaf in in_place),
         )
 
@@ -84,7 +89,7 @@ class Layout(NamedTuple):
         """None if these are leaves of another model, or are gone."""
         leaves = [state[i] for i in self.sampled]
         fits = tuple(getattr(leaf, "shape", ()) for leaf in leaves) == self.shapes
-        return Sample(leaves, self.shapes) if fits and not any(map(is_deleted, leaves)) else None
+        return Sample(leaves, self.shapes).taken() if fits else None
 
 
 class Likeness(NamedTuple):
@@ -103,7 +108,8 @@ class Likeness(NamedTuple):
 
 _UNLIKE = Likeness(np.inf, False)
 
-Refs = list["weakref.ref[Any] | None"]
+Sampling = Literal["never", "at need", "at once"]
+Refs = list[Callable[[], Any]]
 
 
 class Lineage:
@@ -129,51 +135,66 @@ class Lineage:
     first: Sample | None = None
     before: Sample | None = None
     after: Sample | None = None
+    _update: tuple[Sample, Sample] | None = None  # a recent call's state before and after it
     _motion: Any = 0.0
+    _calls = 0
 
-    def was_given(self, leaves: Sequence[Any]) -> bool:
-        return self._are(self.given, leaves)
-
-    def has_returned(self, leaves: Sequence[Any]) -> bool:
-        return self._are(self.returned, leaves)
-
-    def _are(self, refs: Refs, leaves: Sequence[Any]) -> bool:
+    def holds(self, refs: Refs, leaves: Sequence[Any]) -> bool:
+        """Whether the state among these leaves is the very one in `given`, or in `returned`."""
         if not refs or (layout := self.layout) is None:
             return False
-        if len(leaves) != layout.leaf_count:  # another signature, so the positions may differ too
-            ids = set(map(id, leaves))
-            return all(ref is not None and ref() is not None and id(ref()) in ids for ref in refs)
-        state = map(leaves.__getitem__, layout.inputs)
-        return None not in refs and all(map(operator.is_, map(operator.call, refs), state))  # type: ignore[arg-type]
+        state = map(operator.call, refs)
+        if len(leaves) == layout.leaf_count:
+            return all(map(operator.is_, state, map(leaves.__getitem__, layout.inputs)))
+        return {*map(id, state)} <= {*map(id, leaves)}  # another signature, with other positions
 
     def replaced_in(self, state: Sequence[Any]) -> tuple[set[int], set[int]]:
         """The leaves that are not the very ones that were returned; and those that are, and new."""
         pairs = enumerate(zip(self.returned, state, strict=True))
-        replaced = {i for i, (ref, leaf) in pairs if ref is None or ref() is not leaf}
+        replaced = {i for i, (ref, leaf) in pairs if ref() is not leaf}
         frozen = {i for i, ref in enumerate(self.given) if ref is self.returned[i]}
         return replaced, set(range(len(state))) - replaced - frozen
 
-    def note_input(self, layout: Layout, state: Sequence[Any], sample: Sample | None) -> None:
-        if self.layout is not None and self.layout.shapes != layout.shapes:
-            self.first, self._motion, self.usual_gaps = None, 0.0, 0.0
-        if sample is not None and sample.shapes != layout.shapes:
-            sample, self.usual_gaps = None, 0.0
-        self.layout, self.before = layout, sample
-        self.given = [] if layout.is_mutable else _references(state)
+    def note_input(
+        self, layout: Layout, state: Sequence[Any] | None, sample: Sample | None
+    ) -> None:
+        """Without a `state`, it is the last result."""
+        if self.layout is not layout:
+            if self.layout is not None and self.layout.shapes != layout.shapes:
+                self.first, self._update, self._motion, self.usual_gaps = None, None, 0.0, 0.0
+            if sample is not None and sample.shapes != layout.shapes:
+                sample, self.usual_gaps = None, 0.0
+        self.layout, self.before = layout, sample if sample and sample.is_taken else None
+        self.given = (
+            [] if layout.is_mutable else self.returned if state is None else _references(state)
+        )
 
-    def note_result(self, state: Sequence[Any], *, samples: bool) -> None:
-        assert self.layout is not None
-        self.after = self.layout.sample(state) if samples else None
-        self.first = self.first or self.before or self.after
-        self.returned = _references(state)
-        is_passed_on = not self.is_established and all(map(operator.is_, self.returned, self.given))
-        if (self.layout.is_mutable and self.after) or (self.given and is_passed_on):
-            self.returned = [None] * len(state)  # their identity would show nothing
+    def note_result(self, state: Sequence[Any], sampling: Sampling) -> None:
+        layout, self.after, self.returned = self.layout, None, _references(state)
+        assert layout is not None
+        if sampling != "never":
+            self._sample(layout, state, is_urgent=sampling == "at once")
+        is_passed_on = (
+            not self.is_established
+            and self.given
+            and all(map(operator.is_, self.returned, self.given))
+        )
+        if is_passed_on or (layout.is_mutable and self.after):
+            self.returned = [_nothing] * len(state)  # their identity would show nothing
+
+    def _sample(self, layout: Layout, state: Sequence[Any], *, is_urgent: bool) -> None:
+        """In a plain loop nobody will ask, so a small state is only held until the next call."""
+        self.after = Sample([state[i] for i in layout.sampled], layout.shapes)
+        measures_motion, self._calls = self._calls % _CALLS_PER_MEASUREMENT < 2, self._calls + 1
+        if is_urgent or measures_motion or layout.is_mutable or not layout.is_small:
+            self.after = self.after.taken()
+            self.first = self.first or self.before or self.after
+            self._update = (self.before, self.after) if self.before and self.after else self._update
 
     @property
     def is_held(self) -> bool:
         """Whether the caller still has the last result."""
-        leaves = (ref and ref() for ref in self.returned)
+        leaves = map(operator.call, self.returned)
         return any(leaf is not None and not is_deleted(leaf) for leaf in leaves)
 
     def fork(self) -> Lineage:
@@ -189,8 +210,11 @@ class Lineage:
             size, new_size, gaps = _norms(after), _norms(now), _norms(now - after)
             if (~np.isfinite(size) & ~np.isfinite(new_size)).any():  # under `lag`, a NaN goes on
                 return Likeness(0.0, True)
-            if self.before and 0 < (motion := _norms(after - self.before.rows())).max() < np.inf:
-                self._motion = motion  # a call that was skipped shows none
+            motion = (
+                _norms(np.subtract(*map(Sample.rows, self._update))) if self._update else 0 * size
+            )
+            if 0 < motion.max() < np.inf:  # a call that was skipped shows none
+                self._motion = motion
             telling = _telling(self._motion + 0 * size, size) & (new_size <= _RUINED * size)
             if not telling.any():
                 return Likeness(1.0, True) if shares_leaves else _UNLIKE
@@ -219,4 +243,8 @@ def _references(state: Sequence[Any]) -> Refs:
     try:
         return list(map(weakref.ref, state))
     except TypeError:  # a Python number has none
-        return [weakref.ref(x) if type(x).__weakrefoffset__ else None for x in state]
+        return [weakref.ref(x) if type(x).__weakrefoffset__ else _nothing for x in state]
+
+
+def _nothing() -> None:
+    """In place of a reference: no leaf is None."""

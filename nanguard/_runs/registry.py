@@ -163,9 +163,8 @@ class Registry:
             run.snapshots.kept.append(snapshot)
         if layout is not None:
             with Contained("could not follow a state"):
-                given = [leaves[i] for i in layout.inputs]
-                returned = _state_after(call, layout, given)
-                self._tracker.note_result(visit.arrival, layout, given, returned)
+                returned = _state_after(call, layout, leaves)
+                self._tracker.note_result(visit.arrival, layout, leaves, returned)
                 visit.checksums += (Checksum(returned),) if visit.checksums else ()
 
     def handed_back(self, call: Call, leaves: Sequence[Any], values: Mapping[str, Any]) -> None:
@@ -177,7 +176,7 @@ class Registry:
             pairs = zip(given, layout.paths, strict=True)
             state = [x if type(x) is jax.Ref else values[path] for x, path in pairs]
             call.visit.lineage.given = []
-            call.visit.lineage.note_result(state, samples=self._tracker.samples)
+            call.visit.lineage.note_result(state, self._tracker.sampling)
 
     def settled(self, call: Call, *, passes: bool) -> None:
         """Once the call's screen has been read."""
@@ -229,9 +228,9 @@ class Registry:
         return series.for_a_report(*run.columns(self._options), self._options.history)
 
 
-def _state_after(call: Call, layout: Layout, given: Sequence[Any]) -> list[Any]:
+def _state_after(call: Call, layout: Layout, leaves: Sequence[Any]) -> list[Any]:
     outputs = call.output_leaves()
     if not layout.is_mutable:
-        return [outputs[i] for i in layout.outputs]
-    pairs = zip(given, layout.outputs, strict=True)
-    return [leaf if type(leaf) is jax.Ref else outputs[i] for leaf, i in pairs]
+        return list(map(outputs.__getitem__, layout.outputs))
+    pairs = zip(layout.inputs, layout.outputs, strict=True)
+    return [leaves[i] if type(leaves[i]) is jax.Ref else outputs[j] for i, j in pairs]

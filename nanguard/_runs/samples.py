@@ -9,27 +9,39 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays import screening
-from nanguard._arrays.predicates import is_on_device
+from nanguard._arrays.predicates import is_deleted, is_on_device
 from nanguard._compat import jits
 
 _ELEMENTS = 64  # of each leaf
 
 
 class Sample:
-    """Evenly spaced elements of some leaves. Taking one does not wait for the device."""
+    """Evenly spaced elements of some leaves. Until it is taken, it keeps the leaves alive."""
 
-    __slots__ = ("_parts", "_rows", "shapes")
+    __slots__ = ("_leaves", "_parts", "_rows", "shapes")
 
     def __init__(self, leaves: Sequence[Any], shapes: Sequence[tuple[int, ...]]) -> None:
+        self._leaves, self.shapes = leaves, shapes
+        self._parts: list[Any] = []
         self._rows: np.ndarray | None = None
-        self.shapes = shapes
+
+    @property
+    def is_taken(self) -> bool:
+        return bool(self._parts)
+
+    def taken(self) -> "Sample | None":
+        """It does not wait for the device. None if the leaves have been donated meanwhile."""
+        leaves, self._leaves = self._leaves, ()
+        if not leaves or any(map(is_deleted, leaves)):
+            return self if self._parts else None
         if _are_on_one_device(leaves):
             self._parts = [_on_device(leaves)]
-            return
+            return self
         with screening.for_own_program():
             shards = list(map(_first_shard, leaves))
             groups = [shards] if _are_on_one_device(shards) else [[shard] for shard in shards]
             self._parts = [_on_device(x) if _are_on_one_device(x) else _on_host(x) for x in groups]
+        return self
 
     def rows(self) -> np.ndarray:
         """One for each leaf."""

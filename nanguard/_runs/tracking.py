@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.experimental import multihost_utils
 
-from nanguard._runs.lineage import Layout, Likeness, Lineage
+from nanguard._runs.lineage import Layout, Likeness, Lineage, Sampling
 from nanguard._runs.samples import Sample
 
 _MOST_LINEAGES = 64  # that are established, and as many that are not
@@ -24,6 +24,7 @@ class Arrival(NamedTuple):
         is_retry: It is the state that the last call was given, whose result has been dropped.
         is_whole: False if the caller has replaced leaves of which nothing is known.
         sample: Of the state, if one is at hand.
+        is_identical: It is the last result itself.
     """
 
     lineage: Lineage
@@ -31,6 +32,7 @@ class Arrival(NamedTuple):
     is_retry: bool = False
     is_whole: bool = True
     sample: Sample | None = None
+    is_identical: bool = False
 
 
 class Tracker:
@@ -59,12 +61,13 @@ class Tracker:
     def find(self, leaves: Sequence[Any]) -> Arrival:
         self._calls += 1
         for lineage in (lineages := self._lineages):
-            if lineage.has_returned(leaves):
-                return self._known(Arrival(lineage, sample=lineage.after))
+            if lineage.holds(lineage.returned, leaves):
+                self._strangers, self._has_followed = 0, True
+                return Arrival(lineage, True, False, True, lineage.after, True)
         for lineage in lineages:
-            if lineage.is_established and lineage.was_given(leaves):
+            if lineage.is_established and lineage.holds(lineage.given, leaves):
                 return self._known(Arrival(lineage, is_retry=True, sample=lineage.before))
-        if lineages and (self._needs_runs or self.follows_state):
+        if lineages and (self._needs_runs or self._always_samples or self.follows_state):
             self._sample_until = self._calls + _CALLS_SAMPLED
         arrival = self._by_value(lineages, leaves) if lineages else Arrival(Lineage(), False)
         if arrival.is_known:
@@ -97,7 +100,9 @@ class Tracker:
         if (layout := lineage.layout) is None or (state := layout.state_among(leaves)) is None:
             return None
         replaced, carried = lineage.replaced_in(state)
-        by_value = lineage.after is not None and (self._is_strict or not carried & layout.arrays)
+        if by_value := self._is_strict or not carried & layout.arrays:
+            lineage.after = lineage.after and lineage.after.taken()
+            by_value = lineage.after is not None
         if by_value and layout not in samples:
             samples[layout] = layout.sample(state)
         if not by_value or (sample := samples[layout]) is None:
@@ -118,29 +123,34 @@ class Tracker:
         return self._calls - lineage.last_call - 2 * lineage.longest_pause
 
     def note_result(
-        self, arrival: Arrival, layout: Layout, given: Sequence[Any], returned: Sequence[Any]
+        self, arrival: Arrival, layout: Layout, leaves: Sequence[Any], returned: Sequence[Any]
     ) -> None:
-        """Both are the leaves of the state, as the `layout` lists them."""
-        lineage, sample, forks = arrival.lineage, arrival.sample, []
-        if arrival.is_retry or (sample is not lineage.after and lineage.is_held):
-            forks.append(fork := lineage.fork())
-            fork.after = fork.after if arrival.is_retry else None
-        samples = self.samples
-        if samples and sample is None and not layout.is_mutable:
-            sample = layout.sample(given)
+        """`returned` is the new state, as the `layout` lists it."""
+        lineage, sample, sampling = arrival.lineage, arrival.sample, self.sampling
+        given, forks = None, []
+        if not (arrival.is_identical and lineage.layout is layout):
+            given = [leaves[i] for i in layout.inputs]
+            if arrival.is_retry or (lineage.is_held and not arrival.is_identical):
+                forks.append(fork := lineage.fork())
+                fork.after = fork.after if arrival.is_retry else None
+            if not arrival.is_known and sampling != "never" and not (sample or layout.is_mutable):
+                sample = layout.sample(given)
         if arrival.is_known:
             lineage.is_established = True
             lineage.longest_pause = max(lineage.longest_pause, self._calls - lineage.last_call)
         lineage.note_input(layout, given, sample)
-        lineage.note_result(returned, samples=samples)
+        lineage.note_result(returned, sampling)
         lineage.last_call, lineages = self._calls, self._lineages
         if forks or lineage not in lineages or (len(lineages) > 1 and not self._calls % _IDLE):
             self._sweep(lineage, *forks)
 
     @property
-    def samples(self) -> bool:
-        is_wanted = self._always_samples or self._calls < self._sample_until
-        return is_wanted and self._strangers % _CALLS_SAMPLED < _PATIENCE
+    def sampling(self) -> Sampling:
+        if self._strangers % _CALLS_SAMPLED >= _PATIENCE:
+            return "never"
+        if self._calls < self._sample_until:
+            return "at once"
+        return "at need" if self._always_samples else "never"
 
     def _sweep(self, *latest: Lineage) -> None:
         """Let go of what idle lineages hold, so that memory is bounded however many there are."""

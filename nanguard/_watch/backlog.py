@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from nanguard._failure import Failure
 from nanguard._runners.call import Call
-from nanguard._signals import StillRunning, is_interrupt
 from nanguard._trouble import Contained
 
 order = itertools.count()
@@ -27,7 +26,7 @@ class Backlog(dict[threading.Thread, collections.deque[Call]]):
     def hand_over(self, lineage: object, old: threading.Thread, new: threading.Thread) -> None:
         """A run has moved to another thread, and its failures go with it."""
         for call in [x for x in list(self.get(old, ())) if x.visit.lineage is lineage]:
-            if _claim(self[old], call):
+            if claim(self[old], call):
                 call.thread = new
                 self.of(new).append(call)
 
@@ -37,7 +36,7 @@ class Backlog(dict[threading.Thread, collections.deque[Call]]):
         return False
 
 
-def _claim(unread: collections.deque[Call], call: Call) -> bool:
+def claim(unread: collections.deque[Call], call: Call) -> bool:
     try:
         unread.remove(call)
     except ValueError:  # it has been taken back, or `sync` has taken it on another thread
@@ -56,17 +55,8 @@ def catch_up(
     for call in list(unread)[: -lag or None]:
         if can_wait and (call.visit.lineage in waiting or can_wait(call)):
             waiting.add(call.visit.lineage)
-            continue
-        if not _claim(unread, call):
-            continue
-        try:
+        elif call in unread:
             settle(call)
-        except BaseException as error:
-            if not (isinstance(error, StillRunning) or is_interrupt(error)):
-                unread.clear()  # the run has stopped, perhaps at another function's failure
-            elif not (call.is_settled or call.is_released):
-                unread.appendleft(call)
-            raise
 
 
 def note_stop(thread: threading.Thread) -> None:

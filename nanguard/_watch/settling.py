@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -53,8 +54,9 @@ class Settler:
             if call.lag or self._backlog:
                 rolls_back = self.options.on_error == "rollback"
                 can_wait = functools.partial(_can_wait, call) if rolls_back else None
-                settle = functools.partial(self._settle, turn=turn)
-                catch_up(self._queue(call), call.lag, settle, can_wait)
+                unread = self._queue(call)
+                settle = functools.partial(self._settle, turn=turn, unread=unread)
+                catch_up(unread, call.lag, settle, can_wait)
             else:
                 self._settle(call, turn)
         except _signals.StillRunning:
@@ -75,25 +77,34 @@ class Settler:
         if not call.lag:
             call.lag = 1
             call.prepare()
-        if not (call.is_settled or call in self._backlog.of(call.thread)):
+        if call not in self._backlog.of(call.thread):
             self._queue(call)
 
     def drain(self, thread: threading.Thread, before: float = math.inf) -> None:
         unread = self._backlog.of(thread)
-        catch_up(unread, sum(call.order > before for call in list(unread)), self._settle)
+        later = sum(call.order > before for call in list(unread))
+        catch_up(unread, later, functools.partial(self._settle, unread=unread))
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         """A dropped function frees its arrays; but a failure that is still unread must be told."""
-        for thread in self._backlog:
+        for thread in () if is_exiting() else self._backlog:
             if not self._backlog.is_healthy(thread):
                 pending.drain_later(self.drain, thread)
 
-    def _settle(self, call: Call, turn: Turn | None = None) -> None:
+    def _settle(
+        self, call: Call, turn: Turn | None = None, unread: collections.deque[Call] | None = None
+    ) -> None:
         """`turn` is that of the call which is about to return, if any is."""
-        if call.is_settled:
-            return
         start = time.perf_counter()
-        passes = turn.wait_for(call) if turn else call.passes_screen()
+        try:
+            passes = turn.wait_for(call) if turn else call.passes_screen()
+        except Exception as error:
+            if unread and not _signals.is_interrupt(error):  # the step's own: it is raised once
+                unread.clear()
+            raise
+        # Only now, so that a `sync` from a signal's handler finds the call while it is waited for.
+        if unread is not None and not backlog.claim(unread, call):
+            return
         if self._waiting and (share := self._waiting.add(start)):
             self._say_what_waiting_costs(share, call)
         self.runs.settled(call, passes=passes)
@@ -102,19 +113,29 @@ class Settler:
                 turn.hold_signals()
             with undisturbed():
                 failure = self._failure_of(call)
-                if failure and call.lag and self.options.stops:
-                    pending.drain_earlier(call.thread, call.order)  # the cause may be in those
-                    if backlog.follows_from_a_stop(call, failure):
-                        self._backlog.of(call.thread).clear()
-                        return
+                is_late = call.lag and self.options.stops
+                if failure and is_late and self._follows_from_another(call, failure):
+                    return
                 if failure:
                     self._fail(call, failure, turn)
                     return
         else:
             self._note_finite(call)
-        call.is_settled, self.policy.last_report = True, None
+        self.policy.last_report = None
         if start > self._health_due:
             self._report_health(call)
+
+    def _follows_from_another(self, call: Call, failure: Failure) -> bool:
+        """An earlier call of another function may have failed first. If so, that one raises."""
+        unread = self._backlog.of(call.thread)
+        try:
+            pending.drain_earlier(call.thread, call.order)
+        except BaseException:
+            unread.clear()
+            raise
+        if follows := backlog.follows_from_a_stop(call, failure):
+            unread.clear()
+        return follows
 
     def _note_finite(self, call: Call) -> None:
         pass
@@ -144,7 +165,6 @@ class Settler:
             if restoring.reason:
                 what = "skipped" if options.on_error == "skip" else "rolled back"
                 outcome = Outcome("raise", refusal=f"Not {what}: {restoring.reason}")
-        call.is_settled = True
         self.failures += 1
         if outcome.action == "raise":
             self._drop_later_calls(call)
@@ -174,7 +194,6 @@ class Settler:
             self.warn_once("untested", message)
         for later in [x for x in unread if x.visit.lineage is call.visit.lineage]:
             unread.remove(later)  # it has been taken back with the failure
-            later.is_settled = True
         return outcome
 
     def _drop_later_calls(self, call: Call) -> list[Call]:

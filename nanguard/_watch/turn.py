@@ -59,7 +59,7 @@ class Turn:
 
     def take(self, call: Call) -> Any:
         self.call = call
-        if self.hold or call.lag or call.has_donated():
+        if self.hold or call.has_donated():
             self.hold_signals()
         if self.on_success:
             self.on_success()
