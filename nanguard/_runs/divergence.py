@@ -17,6 +17,7 @@ from nanguard._arrays.predicates import copy_of
 from nanguard._errors import CannotReplay
 from nanguard._failure import Failure
 from nanguard._runners.call import Call, Reading, Rerunnable
+from nanguard._runs import trends
 from nanguard._runs.series import Column
 from nanguard._runs.snapshots import Kept, Snapshot
 
@@ -106,6 +107,7 @@ class Trial:
         for path in margins.keys() & reading.scalars.keys() & other.scalars.keys():
             value, level = reading.scalars[path], other.scalars[path]
             share = _WORSE if is_sure or naming.says_loss(path) else _FAR_WORSE
+            share = share if other.is_finite else trends.ABSURD  # the batch fails both
             if math.isfinite(level) and not value <= level + share * abs(level) + margins[path]:
                 return True
         return False

@@ -99,11 +99,13 @@ class Likeness(NamedTuple):
         distance: How far apart they are. It ranks the lineages.
         descends: Whether it is near enough to be that result, slightly changed.
         gaps: By sampled leaf, if they are alike at all.
+        is_by_habit: Whether it is that near only by the measure of the loop's `usual_gaps`.
     """
 
     distance: float
     descends: bool
     gaps: np.ndarray | None = None
+    is_by_habit: bool = False
 
 
 _UNLIKE = Likeness(np.inf, False)
@@ -121,13 +123,14 @@ class Lineage:
         last_call: The number of that call among the function's, and `thread` the one that made it.
         longest_pause: The most calls that have come between two of its own.
         update_count: How many updates the state had been through before that call.
+        was_edited: Whether that call's state was other than the result before it.
         usual_gaps: How far the loop itself is known to move each sampled leaf between calls.
     """
 
     run: Run | None = None
     layout: Layout | None = None
     thread: threading.Thread | None = None
-    is_established = False
+    is_established = was_edited = False
     last_call = longest_pause = update_count = 0
     usual_gaps: Any = 0.0
     given: Refs = []  # noqa: RUF012
@@ -136,7 +139,7 @@ class Lineage:
     before: Sample | None = None
     after: Sample | None = None
     _update: tuple[Sample, Sample] | None = None  # a recent call's state before and after it
-    _motion: Any = 0.0
+    _steady_motion: Any = 0.0
     _calls = 0
 
     def holds(self, refs: Refs, leaves: Sequence[Any]) -> bool:
@@ -161,7 +164,12 @@ class Lineage:
         """Without a `state`, it is the last result."""
         if self.layout is not layout:
             if self.layout is not None and self.layout.shapes != layout.shapes:
-                self.first, self._update, self._motion, self.usual_gaps = None, None, 0.0, 0.0
+                self.first, self._update, self._steady_motion, self.usual_gaps = (
+                    None,
+                    None,
+                    0.0,
+                    0.0,
+                )
             if sample is not None and sample.shapes != layout.shapes:
                 sample, self.usual_gaps = None, 0.0
         self.layout, self.before = layout, sample if sample and sample.is_taken else None
@@ -210,12 +218,8 @@ class Lineage:
             size, new_size, gaps = _norms(after), _norms(now), _norms(now - after)
             if (~np.isfinite(size) & ~np.isfinite(new_size)).any():  # under `lag`, a NaN goes on
                 return Likeness(0.0, True)
-            motion = (
-                _norms(np.subtract(*map(Sample.rows, self._update))) if self._update else 0 * size
-            )
-            if 0 < motion.max() < np.inf:  # a call that was skipped shows none
-                self._motion = motion
-            telling = _telling(self._motion + 0 * size, size) & (new_size <= _RUINED * size)
+            motion = self._latest_motion(size)
+            telling = _telling(motion, size) & (new_size <= _RUINED * size)
             if not telling.any():
                 return Likeness(1.0, True) if shares_leaves else _UNLIKE
             if not (gaps <= _NEAR * size)[telling].all():
@@ -224,8 +228,24 @@ class Lineage:
             distance = _norms(gaps / scale).item()
             # The next fold of a pretrained model is near too, but nearer to where this run began.
             has_restarted = _norms(_norms(now - self.first.rows()) / scale) < distance
-            is_close = gaps <= _UPDATES_AWAY * np.maximum(self._motion, self.usual_gaps)
-        return Likeness(distance, bool(is_close[telling].all() and not has_restarted), gaps)
+            is_close = (gaps <= _UPDATES_AWAY * motion)[telling].all()
+            is_usual = (gaps <= 2 * self.usual_gaps + _UPDATES_AWAY * motion)[telling].all()
+        descends = not has_restarted and (is_close or (is_usual and not self.is_held))
+        return Likeness(distance, bool(descends), gaps, not is_close)
+
+    def _latest_motion(self, size: np.ndarray) -> np.ndarray:
+        """How far an update moves each leaf. One that was skipped, or taken back, shows nothing."""
+        motion = _norms(np.subtract(*map(Sample.rows, self._update))) if self._update else 0 * size
+        if not 0 < motion.max() < np.inf:
+            return self._steady_motion + 0 * size
+        if ((motion > 0) & (motion <= _NEAR * size)).any():
+            self._steady_motion = motion
+        return motion
+
+    def take_back(self) -> None:
+        """The last call's result has been replaced with an earlier state."""
+        self.given, self.before, self._update = [], None, None
+        self._calls = 0  # so that the next update is measured
 
 
 def _telling(motion: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -149,11 +149,13 @@ class Recovery:
         with Contained(expected=Exception) as trial:
             self.blames_state = self._trial.has_diverged(onset)
             snapshot = self._trial.last_good(onset) if self.blames_state else None
-        if trial.reason:
-            self.why_untested = trial.reason
-            # The run makes the experiment itself: with a sound state, the next batch would pass.
-            snapshot = snapshot if self._run.setbacks.skips >= _SKIPS_IN_PLACE_OF_A_TRIAL else None
-        if snapshot is not None and self._run.is_shared:
+        self.why_untested = trial.reason
+        if snapshot is None or not (trial.reason or self._run.is_shared):
+            return snapshot
+        # In doubt, the run makes the experiment itself: with a sound state, the next batch passes.
+        if self._run.setbacks.skips < _SKIPS_IN_PLACE_OF_A_TRIAL:
+            return None
+        if self._run.is_shared:
             raise CannotReplay(
                 "the state that came in is not what an earlier call returned, so the snapshots "
                 "may be another model's"

@@ -175,7 +175,7 @@ class Registry:
             given = (leaves[i] for i in layout.inputs)
             pairs = zip(given, layout.paths, strict=True)
             state = [x if type(x) is jax.Ref else values[path] for x, path in pairs]
-            call.visit.lineage.given = []
+            call.visit.lineage.take_back()
             call.visit.lineage.note_result(state, self._tracker.sampling)
 
     def settled(self, call: Call, *, passes: bool) -> None:

@@ -116,6 +116,8 @@ class Tracker:
             return Likeness(0.0, True), Arrival(lineage, is_retry=True, sample=sample)
         is_whole = replaced >= layout.arrays or (replaced & layout.arrays).issubset(layout.sampled)
         likeness = lineage.compare(sample, shares_leaves=bool(carried))
+        # A loop that edits its state now and then might as well be loading a similar model.
+        is_whole &= lineage.was_edited or not likeness.is_by_habit
         return likeness, Arrival(lineage, is_whole=is_whole, sample=sample)
 
     def _idle(self, lineage: Lineage) -> int:
@@ -138,6 +140,7 @@ class Tracker:
         if arrival.is_known:
             lineage.is_established = True
             lineage.longest_pause = max(lineage.longest_pause, self._calls - lineage.last_call)
+        lineage.was_edited = not arrival.is_identical
         lineage.note_input(layout, given, sample)
         lineage.note_result(returned, sampling)
         lineage.last_call, lineages = self._calls, self._lineages

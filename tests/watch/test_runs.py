@@ -272,3 +272,23 @@ def test_a_step_path_holds_inside_another_trace(events):
     jax.block_until_ready(jax.jit(step)(state, runs.batch(0, [0], np.nan), runs.CALM))
     nanguard.sync()
     assert named(events, "failure")[0]["step"] == 7
+
+
+def test_models_that_are_much_alike_get_none_of_each_others_weights():
+    def update(w, factor):
+        return (w + 2) * factor, (w**4).mean()
+
+    step = nanguard.watch(jax.jit(update), on_error="rollback", state={"w": "return[0]"})
+    for start in range(9000, 20000, 2000):
+        w = jnp.full(5, float(start))
+        for factor in (1.0, 1.0, 2.0**40, 1.0):
+            w, _ = step(w, factor)
+        assert start <= w[0] < start + 9
+
+
+def test_a_loop_that_moves_its_state_further_than_its_step_does_is_one_run(events):
+    step, state = rolling_back("jit"), runs.train(BARE, 99)
+    for number in range(110):
+        state, _ = step(state, runs.batch(number), runs.HOT * 9 if number == 100 else 1e-6)
+        state = state | {"w": state["w"] * 0.9999}
+    assert [(failed, back_to > 60) for failed, back_to in rollbacks(events)] == [(101, True)]
