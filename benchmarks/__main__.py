@@ -9,11 +9,11 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import diagnosis, endurance, overhead, sharded, spikes, tables
+from benchmarks import diagnosis, endurance, overhead, rollback, sharded, spikes, tables
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ["overhead", "diagnosis", "sharded", "spikes", "endurance"]
+PARTS = ["overhead", "diagnosis", "sharded", "spikes", "rollback", "endurance"]
 
 
 def main() -> None:
@@ -42,6 +42,8 @@ def main() -> None:
         results["sharded"] = sharded.measure()
     if "spikes" in options.parts:
         results["spikes"] = spikes.measure()
+    if "rollback" in options.parts:
+        results["rollback"] = rollback.measure()
     if "endurance" in options.parts:
         print("100,000 steps", file=sys.stderr)
         results["endurance"] = endurance.measure()

@@ -28,9 +28,11 @@ def markdown(results: dict[str, Any]) -> str:
         ratio = peak["diagnose"] / peak["bare"]
         cells = [f"{peak['bare']:.0f} MB", f"{peak['diagnose']:.0f} MB ({ratio:.2f}x)"]
         parts.append(_table("Sharded layers", ["bare step", "diagnosis"], [cells]))
-    if runs := results["spikes"]:
-        headings = ["run", *next(iter(runs.values()))]
-        parts.append(_table("Spikes", headings, ([name, *x.values()] for name, x in runs.items())))
+    for part in ("spikes", "rollback"):
+        if runs := results[part]:
+            headings = ["run", *next(iter(runs.values()))]
+            lines = ([name, *x.values()] for name, x in runs.items())
+            parts.append(_table(part.title(), headings, lines))
     if loop := results["endurance"]:
         cells = [f"{loop['early_mb']:.0f} MB", f"{loop['late_mb']:.0f} MB", loop["compilations"]]
         headings = ["memory at step 10,000", "at step 100,000", "compilations in between"]

@@ -124,6 +124,7 @@ class Lineage:
         longest_pause: The most calls that have come between two of its own.
         update_count: How many updates the state had been through before that call.
         was_edited: Whether that call's state was other than the result before it.
+        edited: The leaves that are not sampled, and that the loop is known to replace.
         usual_gaps: How far the loop itself is known to move each sampled leaf between calls.
     """
 
@@ -132,6 +133,7 @@ class Lineage:
     thread: threading.Thread | None = None
     is_established = was_edited = False
     last_call = longest_pause = update_count = 0
+    edited: frozenset[int] = frozenset()
     usual_gaps: Any = 0.0
     given: Refs = []  # noqa: RUF012
     returned: Refs = []  # noqa: RUF012

@@ -114,7 +114,9 @@ class Tracker:
             and _is_the_input_again(sample, lineage)
         ):
             return Likeness(0.0, True), Arrival(lineage, is_retry=True, sample=sample)
-        is_whole = replaced >= layout.arrays or (replaced & layout.arrays).issubset(layout.sampled)
+        # Sampled leaves stand for the rest. Any other may be a new head, the first time.
+        unseen = replaced & layout.arrays if replaced.isdisjoint(layout.sampled) else set()
+        is_whole, lineage.edited = unseen <= lineage.edited, lineage.edited | unseen
         likeness = lineage.compare(sample, shares_leaves=bool(carried))
         # A loop that edits its state now and then might as well be loading a similar model.
         is_whole &= lineage.was_edited or not likeness.is_by_habit

@@ -292,3 +292,17 @@ def test_a_loop_that_moves_its_state_further_than_its_step_does_is_one_run(event
         state, _ = step(state, runs.batch(number), runs.HOT * 9 if number == 100 else 1e-6)
         state = state | {"w": state["w"] * 0.9999}
     assert [(failed, back_to > 60) for failed, back_to in rollbacks(events)] == [(101, True)]
+
+
+@pytest.mark.parametrize("edited", [[1], range(1, 40)], ids=["one leaf", "a target network"])
+def test_leaves_that_the_loop_always_replaces_do_not_cost_the_snapshots(edited, events):
+    def update(state, batch, rate):
+        new, loss = runs.step(state[0], batch, rate)
+        return [new, *state[1:]], loss
+
+    step = nanguard.watch(jax.jit(update), on_error="rollback", spikes="return[1]")
+    state = [runs.new_state(), *jnp.ones((39, 2))]
+    for number in range(102):
+        state, _ = step(state, runs.batch(number), runs.HOT if number == 100 else runs.CALM)
+        state = [x * 0.5 if i in edited else x for i, x in enumerate(state)]
+    assert rollbacks(events) == [(101, 64)]
