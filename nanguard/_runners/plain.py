@@ -68,9 +68,7 @@ class PlainRunner:
             entry = self._keep(leaves)
         may_donate = entry is not None and any(entry.donated)
         limits = caller.enter(leaves, donates=may_donate and self._is_one_program)
-        result, failed_check = self._enclosed(arguments)
-        if may_donate:
-            caller.hold_signals()
+        result, failed_check = self._enclosed(arguments, caller if may_donate else None)
         call = PlainCall(self, arguments, leaves, tree, entry, limits, result, failed_check)
         if not (self._calls or (call.failed_check and self.options.stops)):
             fitting.refuse_misfits(self.options, call.roles)
@@ -97,12 +95,14 @@ class PlainRunner:
             outputs = [x for x in outputs if selection.checks(*x) or naming.matches(x[0], spikes)]
         return scalars.screen_in_place(selection, outputs, spikes, limits, self.replicas(outputs))
 
-    def _enclosed(self, arguments: Inputs) -> tuple[Any, Received | None]:
+    def _enclosed(self, arguments: Inputs, at_risk: Caller | None) -> tuple[Any, Received | None]:
         """Call the function. Gives its result, and its first check or boundary that failed."""
         _wait_for_callbacks()  # those of earlier programs are not this call's
         with Enclosure(stops=self.options.stops) as inside:
             try:
                 result, first, names = staged.run(self.fn, arguments, self.options, False)
+                if at_risk:
+                    at_risk.hold_signals()
                 _wait_for_callbacks()
             except Exception as error:
                 if (own := pending.unwrapped(error)) is inside.stop:

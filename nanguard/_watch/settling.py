@@ -145,9 +145,8 @@ class Settler:
 
     def _look_back(self, recovering: Recovery) -> Past:
         is_wanted = self.options.stops or self.options.restores or self.options.bundle_dir
-        return recovering.past(
-            has_stable=bool(is_wanted) and not self._sees_a_frameworks_arguments()
-        )
+        has_stable = bool(self.options.keeps_stable and is_wanted)
+        return recovering.past(has_stable=has_stable and not self._sees_a_frameworks_arguments())
 
     def _fail(self, call: Call, failure: Failure, turn: Turn | None) -> None:
         options, newest = fitting.fitted(self.options, call.roles), turn.call if turn else None
@@ -217,7 +216,10 @@ class Settler:
 
     def _sees_a_frameworks_arguments(self) -> bool:
         """As the switch does, which guards the jit inside a framework's wrapper."""
-        return jits.is_jitted(self.fn) and bool(_frameworks.adapter_for(jits.function_of(self.fn)))
+        with Contained():
+            is_jitted = jits.is_jitted(self.fn)
+            return is_jitted and _frameworks.adapter_for(jits.function_of(self.fn)) is not None
+        return False
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._said:
