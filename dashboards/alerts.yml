@@ -20,4 +20,4 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A leaf of {{ $labels.function }} is growing toward overflow"
+          summary: "A leaf of {{ $labels.function }} is growing toward overflow, or its loss is rising"

@@ -26,7 +26,7 @@ _COUNTS = {
     "failures": "Steps that gave NaN, Inf or a spike, skipped or not.",
     "skipped": "Steps that were skipped.",
     "rollbacks": "Steps after which an earlier state was handed back.",
-    "warnings": "Early warnings of a leaf that is growing toward overflow.",
+    "warnings": "Early warnings: a leaf is growing toward overflow, or a loss is rising.",
 }
 _LEVELS = {
     "absmax": "The largest magnitude in any checked leaf. Needs history=.",
@@ -212,7 +212,7 @@ def _counts(event: Event) -> dict[str, int]:
         "failures": failures,
         "skipped": failures if kind == "skipped" or event.get("skipped") is True else 0,
         "rollbacks": int(kind == "rolled_back"),
-        "warnings": int(kind == "warning" and event.get("kind") == "growth"),
+        "warnings": int(kind == "warning" and event.get("kind") in ("growth", "rising")),
     }
 
 
