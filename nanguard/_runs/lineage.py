@@ -11,7 +11,7 @@ import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
@@ -166,12 +166,8 @@ class Lineage:
         """Without a `state`, it is the last result."""
         if self.layout is not layout:
             if self.layout is not None and self.layout.shapes != layout.shapes:
-                self.first, self._update, self._steady_motion, self.usual_gaps = (
-                    None,
-                    None,
-                    0.0,
-                    0.0,
-                )
+                self.forget_samples()
+                self._steady_motion = self.usual_gaps = 0.0
             if sample is not None and sample.shapes != layout.shapes:
                 sample, self.usual_gaps = None, 0.0
         self.layout, self.before = layout, sample if sample and sample.is_taken else None
@@ -201,16 +197,20 @@ class Lineage:
             self.first = self.first or self.before or self.after
             self._update = (self.before, self.after) if self.before and self.after else self._update
 
-    @property
-    def is_held(self) -> bool:
-        """Whether the caller still has the last result."""
-        leaves = map(operator.call, self.returned)
-        return any(leaf is not None and not is_deleted(leaf) for leaf in leaves)
+    def forget_samples(self) -> None:
+        self.first = self.before = self.after = self._update = None
+        self._calls = 0
 
-    def fork(self) -> Lineage:
+    def alive(self) -> Iterator[bool]:
+        """For each leaf of the last result, whether the caller still has it."""
+        return (x is not None and not is_deleted(x) for x in map(operator.call, self.returned))
+
+    def fork(self, *, with_sample: bool) -> Lineage:
         """The last result, for a call that may yet go on from it. That would be a new run."""
         fork = copy.copy(self)
         fork.run, fork.given, fork.is_established = None, [], False
+        if not (with_sample and self.after and self.after.is_taken):
+            fork.forget_samples()
         return fork
 
     def compare(self, sample: Sample, *, shares_leaves: bool) -> Likeness:
@@ -232,7 +232,7 @@ class Lineage:
             has_restarted = _norms(_norms(now - self.first.rows()) / scale) < distance
             is_close = (gaps <= _UPDATES_AWAY * motion)[telling].all()
             is_usual = (gaps <= 2 * self.usual_gaps + _UPDATES_AWAY * motion)[telling].all()
-        descends = not has_restarted and (is_close or (is_usual and not self.is_held))
+        descends = not has_restarted and (is_close or (is_usual and not all(self.alive())))
         return Likeness(distance, bool(descends), gaps, not is_close)
 
     def _latest_motion(self, size: np.ndarray) -> np.ndarray:

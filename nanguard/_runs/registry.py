@@ -81,12 +81,11 @@ class Registry:
         lineage = arrival.lineage
         if (run := lineage.run) is None or run.is_shared:
             run = lineage.run = self._run_for(arrival)
-        visit = Visit(
-            arrival, lineage, lineage.update_count if arrival.is_retry else run.update_count
-        )
+        visit = Visit(arrival, lineage, (lineage if arrival.is_retry else run).update_count)
         if not arrival.is_whole:
             run.snapshots.forget_from(0)
-        if run.snapshots.is_due(visit.update_count):
+        is_of_use = self._last[1] is not None or self._options.keeps_stable
+        if is_of_use and run.snapshots.is_due(visit.update_count):
             with Contained("could not keep an earlier call"):
                 visit.snapshot = self._snapshot(visit, leaves, arguments)
         if run.setbacks.suspects_calls and (layout := lineage.layout or self._last[1]):
@@ -114,9 +113,8 @@ class Registry:
         if (run := self._this_thread.shared) is None or not run.is_shared:
             others = [(thread, run) for thread, run in self._shared if run.is_shared]
             left = [run for thread, run in others if not thread.is_alive()]
-            run = self._this_thread.shared = (
-                left[-1] if left else Run(self._options, is_shared=True)
-            )
+            run = left[-1] if left else Run(self._options, is_shared=True)
+            self._this_thread.shared = run
             alive = (pair for pair in others if pair[0].is_alive())
             self._shared = [*alive, (threading.current_thread(), run)]
         return run
@@ -149,16 +147,11 @@ class Registry:
         layout = visit.layout = last[1]
         run.calls += 1
         if layout is not None or run.is_shared:
-            visit.lineage.update_count, run.update_count = (
-                visit.update_count,
-                visit.update_count + 1,
-            )
+            visit.lineage.update_count = visit.update_count
+            run.update_count = visit.update_count + 1
         if (snapshot := visit.snapshot) and snapshot.paths in ((), roles.inputs):
-            snapshot.paths, snapshot.number, snapshot.program = (
-                roles.inputs,
-                call.number,
-                call.program(),
-            )
+            snapshot.paths, snapshot.number = roles.inputs, call.number
+            snapshot.program = call.program()
             run.snapshots.forget_from(snapshot.update_count)
             run.snapshots.kept.append(snapshot)
         if layout is not None:

@@ -108,11 +108,8 @@ class Tracker:
         if not by_value or (sample := samples[layout]) is None:
             arrival = Arrival(lineage, is_whole=replaced.isdisjoint(layout.arrays))
             return (Likeness(len(replaced), True), arrival) if carried & layout.arrays else None
-        if (
-            lineage.is_established
-            and self._idle(lineage) <= _IDLE
-            and _is_the_input_again(sample, lineage)
-        ):
+        is_current = lineage.is_established and self._idle(lineage) <= _IDLE
+        if is_current and _is_the_input_again(sample, lineage):
             return Likeness(0.0, True), Arrival(lineage, is_retry=True, sample=sample)
         # Sampled leaves stand for the rest. Any other may be a new head, the first time.
         unseen = replaced & layout.arrays if replaced.isdisjoint(layout.sampled) else set()
@@ -134,9 +131,9 @@ class Tracker:
         given, forks = None, []
         if not (arrival.is_identical and lineage.layout is layout):
             given = [leaves[i] for i in layout.inputs]
-            if arrival.is_retry or (lineage.is_held and not arrival.is_identical):
-                forks.append(fork := lineage.fork())
-                fork.after = fork.after if arrival.is_retry else None
+            was_edited = arrival.is_known and not arrival.is_identical
+            if arrival.is_retry or (was_edited and all(lineage.alive())):
+                forks.append(lineage.fork(with_sample=arrival.is_retry))
             if not arrival.is_known and sampling != "never" and not (sample or layout.is_mutable):
                 sample = layout.sample(given)
         if arrival.is_known:
@@ -161,17 +158,17 @@ class Tracker:
         """Let go of what idle lineages hold, so that memory is bounded however many there are."""
         with self._lock:
             kept = []
-            room = {
-                True: _MOST_LINEAGES,
-                False: _MOST_LINEAGES if self._strangers < _PATIENCE else 1,
-            }
+            for_new_ones = _MOST_LINEAGES if self._strangers < _PATIENCE else 1
+            room = {True: _MOST_LINEAGES, False: for_new_ones}  # by `is_established`
             everyone = dict.fromkeys((*latest, *self._lineages))
             for lineage in sorted(everyone, key=lambda lineage: -lineage.last_call):
                 idle = self._idle(lineage)
                 if idle > _PATIENCE:
-                    lineage.first = lineage.before = lineage.after = None
+                    lineage.forget_samples()
                 is_recent = lineage in latest or (lineage.is_established and idle <= _PATIENCE)
-                if room[lineage.is_established] and (is_recent or lineage.after or lineage.is_held):
+                if room[lineage.is_established] and (
+                    is_recent or lineage.after or any(lineage.alive())
+                ):
                     room[lineage.is_established] -= 1
                     kept.append(lineage)
                 if idle > _IDLE and lineage.run and not lineage.run.is_shared:

@@ -306,3 +306,19 @@ def test_leaves_that_the_loop_always_replaces_do_not_cost_the_snapshots(edited, 
         state, _ = step(state, runs.batch(number), runs.HOT if number == 100 else runs.CALM)
         state = [x * 0.5 if i in edited else x for i, x in enumerate(state)]
     assert rollbacks(events) == [(101, 64)]
+
+
+def test_results_that_the_loop_drops_are_not_kept_alive():
+    step = nanguard.watch(jax.jit(lambda w: (w + 1, w.mean())), spikes="return[1]")
+    w = step(step(step(jnp.zeros(100_003))[0])[0])[0]
+    for _ in range(40):
+        step(w)
+    assert sum(x.size == 100_003 for x in jax.live_arrays()) <= 2
+
+
+def test_a_run_that_comes_back_after_a_long_pause_can_pass_through_another_jit():
+    step = rolling_back("jit")
+    state = runs.train(step, 9)
+    runs.train(step, 100)
+    runs.train(step, 3, state=_shrink(runs.train(step, 9, state=state)))
+    assert len(step.history["return[1]"]["values"]) == 21
