@@ -101,5 +101,7 @@ def in_device_memory(value: Any) -> Any:
 def copy_of(leaf: Any) -> Any:
     """A copy that may be donated or written to, in the same place and layout."""
     if is_on_device(leaf) and not leaf.is_deleted():
-        return jax.device_put(leaf, may_alias=False) if leaf.is_fully_addressable else leaf.copy()
+        if is_key(leaf) or not leaf.is_fully_addressable:  # `device_put` aliases a sharded key
+            return leaf.copy()
+        return jax.device_put(leaf, may_alias=False)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

@@ -33,6 +33,20 @@ def test_sharded_jit_reports_the_bad_shard(kind):
         assert "data" in array.residency
 
 
+def test_a_rollback_is_diagnosed_if_a_donated_key_is_on_several_devices(events):
+    def step(state, x):
+        key, own = jax.random.split(state["key"])
+        w = state["w"] + jnp.log(x) * jax.random.normal(own)
+        return {"w": w, "key": key}, w.sum()
+
+    everywhere = jax.NamedSharding(mesh(AxisType.Auto), jax.P())
+    state = jax.device_put({"w": jnp.ones(8), "key": jax.random.key(0)}, everywhere)
+    watched = nanguard.watch(jax.jit(step, donate_argnums=0), on_error="rollback")
+    for x in (1.0, 1.0, 1.0, -1.0):
+        state, _ = watched(state, x)
+    assert events[-1]["origin"]["primitive"] == "log"
+
+
 COLLECTIVES = {
     "psum": lambda x: x + jax.lax.psum(x, "data"),
     "all_gather": lambda x: jax.lax.all_gather(x, "data").sum(0),
