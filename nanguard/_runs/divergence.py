@@ -107,8 +107,10 @@ class Trial:
         for path in margins.keys() & reading.scalars.keys() & other.scalars.keys():
             value, level = reading.scalars[path], other.scalars[path]
             share = _WORSE if is_sure or naming.says_loss(path) else _FAR_WORSE
-            share = share if other.is_finite else trends.ABSURD  # the batch fails both
-            if math.isfinite(level) and not value <= level + share * abs(level) + margins[path]:
+            if not other.is_finite:  # the batch fails both
+                share = trends.ABSURD if share == _WORSE else math.inf
+            most = level + share * abs(level) + margins[path]
+            if math.isfinite(most) and not value <= most:
                 return True
         return False
 

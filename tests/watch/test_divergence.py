@@ -318,3 +318,12 @@ def test_a_rate_that_is_passed_as_an_array_is_not_taken_for_state():
     step = nanguard.watch(jax.jit(lambda state, x, rate: runs.step(state, x, rate)))
     as_array = lambda state, x, rate: step(state, x, jnp.float32(rate))  # noqa: E731
     assert failure(runs.train, as_array, 999, hot=FOR_EVER).report.cause == "divergence"
+
+
+def test_a_norm_that_grows_from_zero_does_not_make_a_nan_batch_cost_more_than_its_step():
+    def step(state, batch, rate):
+        new, loss = runs.step(state, batch, rate)
+        return new, {"fit": 1 / (1 + loss), "norm": jnp.sum(state["w"] ** 2)}
+
+    watched = nanguard.watch(jax.jit(step), on_error="rollback", diagnose_timeout=0)
+    assert runs.train(watched, 15, scaled={10: [0]}, by=np.nan)["count"] == 14
