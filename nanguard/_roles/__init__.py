@@ -22,6 +22,7 @@ from nanguard._trouble import Contained
 # A function that is not jitted has no program until it is traced, so this is called only at need.
 GetTrace = Callable[[], Trace]
 
+_SIGNED = (np.dtype(np.int32), np.dtype(np.int64))
 _KEY_SIZES = ((2,), (4,))  # the last axis of a raw key, in JAX's generators
 _MAKE_A_KEY = ("random_wrap",)
 # NNX draws each key by folding a count into a fixed one. A step that is folded in must go back.
@@ -43,6 +44,7 @@ class Roles:
         state: For each output that is state, the input that it replaces. It may be a guess.
         doubt: Why `state` is not sure enough for a skip, and what to do; None if it is.
         weights: The inputs of the state that are floats, an optimiser's moments among them.
+        counters: Those that are one signed integer, such as a step.
         batch: The arguments that the step returns no new version of.
     """
 
@@ -71,6 +73,8 @@ class Roles:
         }
         floats = {self.state[out] for out, x in arrays.items() if is_inexact(x)}
         self.weights = frozenset(floats - self._moving)
+        signed = {self.state[out] for out, x in arrays.items() if x.dtype in _SIGNED}
+        self.counters = frozenset(signed.intersection(self.scalar_inputs) - self._moving)
         bits = {self.state[out]: x for out, x in arrays.items() if x.dtype == np.uint32}
         self._may_be_random = {
             _MAKE_A_KEY: {path for path, x in bits.items() if x.shape[-1:] in _KEY_SIZES},
@@ -87,6 +91,9 @@ class Roles:
     def require_state(self) -> None:
         if self.doubt:
             raise UsageError(self.doubt)
+
+    def returns_the_state_of(self, other: "Roles") -> bool:
+        return self is other or set(self.state.values()) >= set(other.state.values())
 
     def held_back(self, get_trace: GetTrace) -> frozenset[str]:
         """The inputs that a skip or a rollback hands back as they were.

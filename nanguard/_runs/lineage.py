@@ -7,11 +7,12 @@ their values must: the state has to lie about as near to the result as one updat
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
@@ -22,13 +23,14 @@ from nanguard._roles import Roles
 from nanguard._runs.samples import Sample
 
 if TYPE_CHECKING:
-    from nanguard._runs.run import Run
+    from nanguard._runs.run import Mark, Run
 
-_MOST_SAMPLED = 16  # leaves
+_MOST_SAMPLED, _MOST_SCALARS = 16, 8  # leaves
 _MOST_BYTES_HELD = 64 << 20
 _CALLS_PER_MEASUREMENT = 128
 _NEAR = 0.25  # as a share of a leaf's size
 _UPDATES_AWAY = 8.0
+_CALMS_BY = 0.95  # at each measurement: what is left of a leaf's fastest motion
 _RUINED = 1e3  # times its size. Such a leaf is no other model's
 
 
@@ -41,6 +43,7 @@ class Layout(NamedTuple):
         paths: Their paths as outputs.
         arrays: Which of them are more than a scalar, such as a total that the loop resets.
         sampled: Which of those are compared by value, and their `shapes`.
+        scalars: Some of the others, which are compared too.
         is_small: Whether it costs little to keep the sampled ones alive.
         is_mutable: Whether any is a Ref or a numpy array, whose identity says nothing of its value.
     """
@@ -52,6 +55,7 @@ class Layout(NamedTuple):
     arrays: frozenset[int]
     sampled: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]
+    scalars: tuple[int, ...]
     is_small: bool
     is_mutable: bool
 
@@ -59,14 +63,15 @@ class Layout(NamedTuple):
     def of(cls, roles: Roles, leaves: Sequence[Any]) -> Layout | None:
         """None if the function has no state among its arguments."""
         inputs = dict(zip(roles.inputs, range(len(leaves)), strict=False))
-        wanted = inputs.keys() & roles.weights
+        wanted = inputs.keys() & (roles.weights | roles.counters)
         pairs = {arg: out for out, arg in roles.state.items() if arg in wanted}
-        if not pairs or len(roles.inputs) < len(leaves):
+        floats = [i for i, path in enumerate(pairs) if path in roles.weights]
+        if not floats or len(roles.inputs) < len(leaves):
             return None
         outputs = {path: i for i, path in enumerate(roles.outputs)}
         state = [leaves[inputs[path]] for path in pairs]
         shapes = [getattr(leaf, "shape", ()) for leaf in state]
-        arrays = [i for i, shape in enumerate(shapes) if math.prod(shape) > 1] or range(len(state))
+        arrays = [i for i in floats if math.prod(shapes[i]) > 1] or floats
         spread = np.linspace(0, len(arrays) - 1, min(len(arrays), _MOST_SAMPLED))
         sampled = tuple(arrays[round(place)] for place in spread)
         in_place = (leaves[inputs[arg]] for arg, out in pairs.items() if arg == out)
@@ -78,6 +83,7 @@ class Layout(NamedTuple):
             arrays=frozenset(arrays),
             sampled=sampled,
             shapes=tuple(shapes[i] for i in sampled),
+            scalars=tuple(sorted({*range(len(state))} - {*arrays})[:_MOST_SCALARS]),
             is_small=sum(getattr(state[i], "nbytes", 0) for i in sampled) <= _MOST_BYTES_HELD,
             is_mutable=any(type(leaf) in (jax.Ref, np.ndarray) for leaf in in_place),
         )
@@ -85,11 +91,14 @@ class Layout(NamedTuple):
     def state_among(self, leaves: Sequence[Any]) -> list[Any] | None:
         return [leaves[i] for i in self.inputs] if len(leaves) == self.leaf_count else None
 
+    def held(self, state: Sequence[Any]) -> Sample:
+        """A sample that is yet to be taken."""
+        return Sample([state[i] for i in self.sampled + self.scalars], self.shapes)
+
     def sample(self, state: Sequence[Any]) -> Sample | None:
         """None if these are leaves of another model, or are gone."""
-        leaves = [state[i] for i in self.sampled]
-        fits = tuple(getattr(leaf, "shape", ()) for leaf in leaves) == self.shapes
-        return Sample(leaves, self.shapes).taken() if fits else None
+        fits = tuple(getattr(state[i], "shape", ()) for i in self.sampled) == self.shapes
+        return self.held(state).taken() if fits else None
 
 
 class Likeness(NamedTuple):
@@ -100,18 +109,27 @@ class Likeness(NamedTuple):
         descends: Whether it is near enough to be that result, slightly changed.
         gaps: By sampled leaf, if they are alike at all.
         is_by_habit: Whether it is that near only by the measure of the loop's `usual_gaps`.
+        far: The leaves that are not near, but tell nothing.
     """
 
     distance: float
     descends: bool
     gaps: np.ndarray | None = None
     is_by_habit: bool = False
+    far: frozenset[int] = frozenset()
 
 
 _UNLIKE = Likeness(np.inf, False)
 
 Sampling = Literal["never", "at need", "at once"]
 Refs = list[Callable[[], Any]]
+
+
+class Parting(NamedTuple):
+    """The lineage that went on without its last result, and where its run then stood."""
+
+    lineage: Callable[[], Lineage | None]
+    mark: Mark
 
 
 class Lineage:
@@ -124,7 +142,10 @@ class Lineage:
         longest_pause: The most calls that have come between two of its own.
         update_count: How many updates the state had been through before that call.
         was_edited: Whether that call's state was other than the result before it.
-        edited: The leaves that are not sampled, and that the loop is known to replace.
+        edited: The leaves whose values decide nothing, and that the loop is known to replace.
+        since_scalar_edit: How many calls ago the loop last changed a scalar of the state.
+        parting: For a fork, where it parted from its lineage.
+        undone: If a rollback has put an earlier state in the last result, that state by path.
         usual_gaps: How far the loop itself is known to move each sampled leaf between calls.
     """
 
@@ -134,6 +155,9 @@ class Lineage:
     is_established = was_edited = False
     last_call = longest_pause = update_count = 0
     edited: frozenset[int] = frozenset()
+    since_scalar_edit = math.inf
+    parting: Parting | None = None
+    undone: Mapping[str, Any] | None = None
     usual_gaps: Any = 0.0
     given: Refs = []  # noqa: RUF012
     returned: Refs = []  # noqa: RUF012
@@ -142,6 +166,7 @@ class Lineage:
     after: Sample | None = None
     _update: tuple[Sample, Sample] | None = None  # a recent call's state before and after it
     _steady_motion: Any = 0.0
+    _fastest: Any = 0.0  # of late, as a share of each leaf's size
     _calls = 0
 
     def holds(self, refs: Refs, leaves: Sequence[Any]) -> bool:
@@ -167,7 +192,7 @@ class Lineage:
         if self.layout is not layout:
             if self.layout is not None and self.layout.shapes != layout.shapes:
                 self.forget_samples()
-                self._steady_motion = self.usual_gaps = 0.0
+                self._steady_motion = self._fastest = self.usual_gaps = 0.0
             if sample is not None and sample.shapes != layout.shapes:
                 sample, self.usual_gaps = None, 0.0
         self.layout, self.before = layout, sample if sample and sample.is_taken else None
@@ -190,7 +215,7 @@ class Lineage:
 
     def _sample(self, layout: Layout, state: Sequence[Any], *, is_urgent: bool) -> None:
         """In a plain loop nobody will ask, so a small state is only held until the next call."""
-        self.after = Sample([state[i] for i in layout.sampled], layout.shapes)
+        self.after = layout.held(state)
         measures_motion, self._calls = self._calls % _CALLS_PER_MEASUREMENT < 2, self._calls + 1
         if is_urgent or measures_motion or layout.is_mutable or not layout.is_small:
             self.after = self.after.taken()
@@ -198,30 +223,34 @@ class Lineage:
             self._update = (self.before, self.after) if self.before and self.after else self._update
 
     def forget_samples(self) -> None:
-        self.first = self.before = self.after = self._update = None
+        self.first = self.before = self.after = self._update = self.undone = None
         self._calls = 0
 
     def alive(self) -> Iterator[bool]:
-        """For each leaf of the last result, whether the caller still has it."""
-        return (x is not None and not is_deleted(x) for x in map(operator.call, self.returned))
+        """For each array of the last result, whether the caller still has it."""
+        arrays = (self.returned[i]() for i in self.layout.arrays) if self.layout else ()
+        return (x is not None and not is_deleted(x) for x in arrays)
 
     def fork(self, *, with_sample: bool) -> Lineage:
-        """The last result, for a call that may yet go on from it. That would be a new run."""
+        """The last result, for a call that may yet go on from it."""
         fork = copy.copy(self)
-        fork.run, fork.given, fork.is_established = None, [], False
+        fork.run, fork.given, fork.is_established, fork.undone = None, [], False, None
+        if self.run is not None and not self.run.is_shared:
+            fork.parting = Parting(weakref.ref(self), self.run.mark(self.update_count + 1))
         if not (with_sample and self.after and self.after.is_taken):
             fork.forget_samples()
         return fork
 
     def compare(self, sample: Sample, *, shares_leaves: bool) -> Likeness:
-        assert self.after is not None and self.first is not None
+        assert self.layout is not None and self.after is not None and self.first is not None
         now, after = sample.rows(), self.after.rows()
         with np.errstate(all="ignore"):
             size, new_size, gaps = _norms(after), _norms(now), _norms(now - after)
             if (~np.isfinite(size) & ~np.isfinite(new_size)).any():  # under `lag`, a NaN goes on
                 return Likeness(0.0, True)
             motion = self._latest_motion(size)
-            telling = _telling(motion, size) & (new_size <= _RUINED * size)
+            self._fastest = np.fmax(np.minimum(motion / size, 1), _CALMS_BY * self._fastest)
+            telling = _telling(motion > 0, self._fastest) & (new_size <= _RUINED * size)
             if not telling.any():
                 return Likeness(1.0, True) if shares_leaves else _UNLIKE
             if not (gaps <= _NEAR * size)[telling].all():
@@ -233,7 +262,8 @@ class Lineage:
             is_close = (gaps <= _UPDATES_AWAY * motion)[telling].all()
             is_usual = (gaps <= 2 * self.usual_gaps + _UPDATES_AWAY * motion)[telling].all()
         descends = not has_restarted and (is_close or (is_usual and not all(self.alive())))
-        return Likeness(distance, bool(descends), gaps, not is_close)
+        far = frozenset(itertools.compress(self.layout.sampled, gaps > _NEAR * size))
+        return Likeness(distance, bool(descends), gaps, not is_close, far)
 
     def _latest_motion(self, size: np.ndarray) -> np.ndarray:
         """How far an update moves each leaf. One that was skipped, or taken back, shows nothing."""
@@ -244,16 +274,18 @@ class Lineage:
             self._steady_motion = motion
         return motion
 
-    def take_back(self) -> None:
-        """The last call's result has been replaced with an earlier state."""
-        self.given, self.before, self._update = [], None, None
-        self._calls = 0  # so that the next update is measured
+    def take_back(self, state: Sequence[Any], sampling: Sampling) -> None:
+        """The last call's result has been replaced with an earlier `state`."""
+        given, before, self.given, self.before = self.given, self.before, [], None
+        self._update, self._calls = None, 0  # so that the next update is measured
+        self.note_result(state, sampling)
+        if self.undone:  # the loop may drop it, and pass the bad state again
+            self.given, self.before = given, before
 
 
-def _telling(motion: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """The leaves that the step changes, but slowly: weights, and not a frozen net or a carry."""
-    changed = motion > 0
-    steady = changed & (motion <= _NEAR * size)
+def _telling(changed: np.ndarray, fastest: np.ndarray) -> np.ndarray:
+    """The leaves that the step changes, but slowly: weights, and not a momentum or a carry."""
+    steady = changed & (fastest <= _NEAR)
     return steady if steady.any() else changed
 
 

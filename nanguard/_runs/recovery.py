@@ -37,6 +37,7 @@ class Recovery:
     def __init__(self, call: Call, failure: Failure, options: Options) -> None:
         self._call, self._failure, self._options = call, failure, options
         self._run, self.blames_state = call.visit.run, False
+        self.is_spike = failure.spike is not None
         self.why_untested: str | None = None
         self._scalars, self._sizes = list[series.Column](), list[series.Column]()
         with Contained("could not look back over the run"):
@@ -104,7 +105,8 @@ class Recovery:
     def roll_back(self, newest: Call | None) -> Outcome:
         """Put an earlier state in the result of the `newest` call, which is about to return."""
         call, run, roles = self._call, self._run, self._call.roles
-        if newest is None or newest.visit.lineage is not call.visit.lineage:
+        is_own = newest is not None and newest.visit.lineage is call.visit.lineage
+        if newest is None or not (is_own and newest.roles.returns_the_state_of(roles)):
             raise CannotReplay(
                 "it was found after the last call, whose result had been handed back"
             )

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from nanguard._arrays.predicates import is_deleted
 from nanguard._errors import Inputs
 from nanguard._options import Options
 from nanguard._render import text
@@ -24,6 +25,9 @@ from nanguard._runs.snapshots import Snapshot
 from nanguard._runs.tracking import Arrival, Tracker
 from nanguard._trouble import Contained
 
+_HEIRS_TO_WARN_OF = 8
+_UPDATES_TO_CLAIM = 16  # after so many, a run's limits no longer fit its earlier state
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Visit:
@@ -32,12 +36,14 @@ class Visit:
     Attributes:
         update_count: How many updates its state had been through.
         snapshot: The one that was taken of it, if any.
+        goes_on: False if the result of the run's last call has been dropped.
         checksums: Of the state before it and after it, if it matters whether those differ.
     """
 
     arrival: Arrival
     lineage: Lineage
     update_count: int
+    goes_on: bool
     layout: Layout | None = None
     snapshot: Snapshot | None = None
     checksums: tuple[Checksum, ...] = ()
@@ -47,10 +53,18 @@ class Visit:
         assert self.lineage.run is not None
         return self.lineage.run
 
+    def undone(self, roles: Roles) -> Mapping[str, Any] | None:
+        """The state that a rollback handed back, if the loop has dropped it for the bad one."""
+        values = self.lineage.undone if self.arrival.is_retry else None
+        if values is None or any(map(is_deleted, values.values())):
+            return None
+        return values if values.keys() <= roles.state.keys() else None
+
 
 class _ThisThread(threading.local):
     shared: Run | None = None
     latest: Run | None = None
+    forerunner: Run | None = None  # the latest that a state has gone on in
 
 
 class Registry:
@@ -71,6 +85,7 @@ class Registry:
         self._this_thread, self._charts = _ThisThread(), Charts()
         self._layouts = weakref.WeakKeyDictionary[Roles, Layout | None]()
         self._last: tuple[Roles | None, Layout | None] = None, None
+        self._heirs = 0
 
     def enter(self, leaves: Sequence[Any], arguments: Inputs) -> Visit:
         """Before the call, while its state is still there."""
@@ -79,9 +94,12 @@ class Registry:
             arrival = self._tracker.find(leaves)
         arrival = arrival or Arrival(Lineage(), is_known=False)
         lineage = arrival.lineage
+        goes_on = not (arrival.is_retry or lineage.parting)
         if (run := lineage.run) is None or run.is_shared:
             run = lineage.run = self._run_for(arrival)
-        visit = Visit(arrival, lineage, (lineage if arrival.is_retry else run).update_count)
+        visit = Visit(
+            arrival, lineage, (lineage if arrival.is_retry else run).update_count, goes_on
+        )
         if not arrival.is_whole:
             run.snapshots.forget_from(0)
         is_of_use = self._last[1] is not None or self._options.keeps_stable
@@ -90,14 +108,15 @@ class Registry:
                 visit.snapshot = self._snapshot(visit, leaves, arguments)
         if run.setbacks.suspects_calls and (layout := lineage.layout or self._last[1]):
             with Contained():
-                visit.checksums = (Checksum(layout.state_among(leaves) or ()),)
+                state = layout.state_among(leaves) or [leaf() for leaf in lineage.returned]
+                visit.checksums = (_checksum(layout, state),)
         return visit
 
     def _run_for(self, arrival: Arrival) -> Run:
         if not (arrival.is_known or self._tracker.follows_state):
             return self._shared_run()
         if (shared := arrival.lineage.run) is None:
-            return Run(self._options)
+            return self._reclaimed(arrival.lineage) or self._new_run()
         if shared.calls == 1:  # as in any plain loop, at its second call
             shared.is_shared = False
             return shared
@@ -106,6 +125,26 @@ class Registry:
         own = (point for point in list(shared.scalars.points) if point.update_count == update_count)
         run.scalars.points.extend(own)
         shared.snapshots.forget_from(0)
+        return run
+
+    def _new_run(self) -> Run:
+        own = self._this_thread
+        if own.latest is not None and own.latest.update_count > 1:
+            own.forerunner = own.latest
+        return Run(self._options).after(own.forerunner)
+
+    def _reclaimed(self, fork: Lineage) -> Run | None:
+        """The very result has first claim to its run. What went on in its place was a copy."""
+        parting, fork.parting = fork.parting, None
+        if parting is None or (other := parting.lineage()) is None:
+            return None
+        if (run := parting.mark.run()) is None or run is not other.run:
+            return None
+        if abs(run.update_count - parting.mark.update_count) > _UPDATES_TO_CLAIM:
+            return None
+        other.run = Run(self._options).after(run)
+        other.run.update_count = run.update_count
+        run.go_back_to(parting.mark)
         return run
 
     def _shared_run(self) -> Run:
@@ -146,9 +185,6 @@ class Registry:
             last = self._last = roles, self._layouts[roles]
         layout = visit.layout = last[1]
         run.calls += 1
-        if layout is not None or run.is_shared:
-            visit.lineage.update_count = visit.update_count
-            run.update_count = visit.update_count + 1
         if (snapshot := visit.snapshot) and snapshot.paths in ((), roles.inputs):
             snapshot.paths, snapshot.number = roles.inputs, call.number
             snapshot.program = call.program()
@@ -158,7 +194,10 @@ class Registry:
             with Contained("could not follow a state"):
                 returned = _state_after(call, layout, leaves)
                 self._tracker.note_result(visit.arrival, layout, leaves, returned)
-                visit.checksums += (Checksum(returned),) if visit.checksums else ()
+                visit.checksums += (_checksum(layout, returned),) if visit.checksums else ()
+        if layout is not None or run.is_shared:
+            visit.lineage.update_count = visit.update_count
+            run.update_count = visit.update_count + 1
 
     def handed_back(self, call: Call, leaves: Sequence[Any], values: Mapping[str, Any]) -> None:
         """The caller goes on from these `values`, by output path, and not from the call's own."""
@@ -168,8 +207,7 @@ class Registry:
             given = (leaves[i] for i in layout.inputs)
             pairs = zip(given, layout.paths, strict=True)
             state = [x if type(x) is jax.Ref else values[path] for x, path in pairs]
-            call.visit.lineage.take_back()
-            call.visit.lineage.note_result(state, self._tracker.sampling)
+            call.visit.lineage.take_back(state, self._tracker.sampling)
 
     def settled(self, call: Call, *, passes: bool) -> None:
         """Once the call's screen has been read."""
@@ -183,7 +221,7 @@ class Registry:
         if options.restores:
             changes = len(visit.checksums) < 2 or not Checksum.equals(*visit.checksums)
             is_update = passes and changes and (visit.layout is not None or run.is_shared)
-            run.setbacks.note_call(goes_on=not visit.arrival.is_retry, is_update=is_update)
+            run.setbacks.note_call(goes_on=visit.goes_on, is_update=is_update)
         if visit.snapshot is not None and passes:
             visit.snapshot.reading = call.reading()
         elif visit.snapshot in run.snapshots.kept:
@@ -191,8 +229,22 @@ class Registry:
         if run.sizes is not None:
             self.note_sizes(run, visit.update_count, call.step(), call.checked, call.sizes)
         if (watched := call.scalars.watched) and passes:
+            if run.forerunner or run.is_heir:
+                self._inherit(run, values[:watched].tolist())
             for i in run.baseline.add(values[:watched].tolist(), (visit.update_count, number)):
                 self._warn_of_climb(call, i)
+
+    def _inherit(self, run: Run, values: Sequence[float]) -> None:
+        """A run's first call shows if the limits before it fit. A new model's loss is higher."""
+        if (forerunner := run.forerunner) is not None:
+            run.forerunner, run.is_heir = None, run.baseline.take_over(forerunner, values)
+            return
+        run.is_heir, self._heirs = False, self._heirs + 1
+        if self._heirs == _HEIRS_TO_WARN_OF:
+            message = f"{self._options.name} keeps being given a state that is far from its last "
+            message += "result. Each starts a new run, whose first call cannot be a spike, and "
+            message += "which is not rolled back beyond that call."
+            self._options.emit("nanguard.warning", message, kind="restarts")
 
     def note_sizes(
         self, run: Run, update_count: int, step: int | None, checked: LeafTypes, sizes: Any
@@ -219,6 +271,11 @@ class Registry:
         """Of the run that this thread called last. If it only looks on, of the latest run."""
         run = self._this_thread.latest or self._latest
         return series.for_a_report(*run.columns(self._options), self._options.history)
+
+
+def _checksum(layout: Layout, state: Sequence[Any]) -> Checksum:
+    """Without the scalars, since an evaluation may count its calls or add to a total."""
+    return Checksum([state[i] for i in sorted(layout.arrays)] if state else ())
 
 
 def _state_after(call: Call, layout: Layout, leaves: Sequence[Any]) -> list[Any]:

@@ -1,10 +1,13 @@
 """All that is remembered of one run."""
 
+import weakref
+from typing import NamedTuple
+
 from nanguard._errors import CannotReplay
 from nanguard._options import Options
 from nanguard._runs import series
 from nanguard._runs.leaf_sizes import LeafSizes
-from nanguard._runs.snapshots import Snapshots
+from nanguard._runs.snapshots import Snapshot, Snapshots
 from nanguard._runs.spikes import Baseline
 
 _SCALARS_KEPT = 1000
@@ -56,6 +59,14 @@ class Setbacks:
         self._rollbacks += 1
 
 
+class Mark(NamedTuple):
+    """Where a run once stood. It keeps no snapshot alive."""
+
+    run: "weakref.ref[Run]"
+    update_count: int
+    snapshots: list[weakref.ref[Snapshot]]
+
+
 class Run:
     """Its `scalars` are always kept, and the `sizes` of its leaves with `history=`.
 
@@ -64,13 +75,32 @@ class Run:
             be of several models, so none of its snapshots may take the place of a state.
         calls: How many it has had.
         update_count: How many updates the state has been through. A rollback turns it back.
+        forerunner: Until its first call is settled, the limits of a run that it may carry on.
+        is_heir: Whether it has taken those over.
     """
+
+    forerunner: Baseline | None = None
+    is_heir = False
 
     def __init__(self, options: Options, *, is_shared: bool = False) -> None:
         self.is_shared, self.calls, self.update_count = is_shared, 0, 0
         self.scalars = series.Series(_SCALARS_KEPT)
         self.sizes = LeafSizes(options.history) if options.history else None
         self.baseline, self.snapshots, self.setbacks = Baseline(), Snapshots(), Setbacks(options)
+
+    def mark(self, update_count: int) -> Mark:
+        snapshots = list(map(weakref.ref, self.snapshots.kept))
+        return Mark(weakref.ref(self), update_count, snapshots)
+
+    def go_back_to(self, mark: Mark) -> None:
+        self.update_count = mark.update_count
+        self.snapshots.kept = [x for x in self.snapshots.kept if weakref.ref(x) in mark.snapshots]
+
+    def after(self, earlier: "Run | None") -> "Run":
+        """A state of unknown descent may be an `earlier` run's, which the loop has edited."""
+        if earlier is not None:
+            self.forerunner, self.setbacks.skips = earlier.baseline, earlier.setbacks.skips
+        return self
 
     def columns(self, options: Options) -> tuple[list[series.Column], list[series.Column]]:
         """Those of the scalars, and those of the sizes."""

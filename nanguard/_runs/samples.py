@@ -16,7 +16,11 @@ _ELEMENTS = 64  # of each leaf
 
 
 class Sample:
-    """Evenly spaced elements of some leaves. Until it is taken, it keeps the leaves alive."""
+    """Evenly spaced elements of some leaves. Until it is taken, it keeps the leaves alive.
+
+    Args:
+        leaves: Arrays of these `shapes`, and then any scalars.
+    """
 
     __slots__ = ("_leaves", "_parts", "_rows", "shapes")
 
@@ -44,7 +48,16 @@ class Sample:
         return self
 
     def rows(self) -> np.ndarray:
-        """One for each leaf."""
+        """One for each array."""
+        return self._read()[: len(self.shapes)]
+
+    def scalars(self) -> bytes:
+        return self._read()[len(self.shapes) :].tobytes()
+
+    def equals(self, other: "Sample | None") -> bool:
+        return other is not None and self._read().tobytes() == other._read().tobytes()
+
+    def _read(self) -> np.ndarray:
         if self._rows is None:
             self._rows = np.concatenate(list(map(screening.read, self._parts)), dtype=np.float64)
         return self._rows

@@ -130,6 +130,16 @@ class Baseline:
         vars(self).update(vars(earlier.copy()))
         self._spikes.extend((self._steps, values) for values in unbroken)
 
+    def take_over(self, other: "Baseline", values: Sequence[float]) -> bool:
+        """If these `values` are no spike by the other's limits. Says whether it had any."""
+        limits = other.limits.on_host[: len(other._trends)]
+        if any(value > limit for value, limit in zip(values, limits, strict=False)):
+            return False
+        self.go_back_to(other)
+        for trend in self._trends:
+            trend.climb = Climb()  # it names steps of the other run
+        return any(map(math.isfinite, limits))
+
     def _take(self, rows: list[Sequence[float]], *, is_new_level: bool = False) -> None:
         if len(self._trends) != len(rows[-1]):
             self._trends = [_Trend() for _ in rows[-1]]

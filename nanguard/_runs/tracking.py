@@ -13,6 +13,7 @@ from nanguard._runs.samples import Sample
 _MOST_LINEAGES = 64  # that are established, and as many that are not
 _PATIENCE = 64  # calls. If no result comes back in so many, the function has no state to follow
 _IDLE = 8  # calls, beyond a lineage's usual pause, after which its snapshots are dropped
+_HABIT = 16  # calls. A loop that edits a scalar so often has not just loaded another state
 _CALLS_SAMPLED = 1024  # after a state that only its values could have told
 
 
@@ -25,6 +26,7 @@ class Arrival(NamedTuple):
         is_whole: False if the caller has replaced leaves of which nothing is known.
         sample: Of the state, if one is at hand.
         is_identical: It is the last result itself.
+        has_other_scalars: Whether the caller has changed any, such as the step.
     """
 
     lineage: Lineage
@@ -33,6 +35,7 @@ class Arrival(NamedTuple):
     is_whole: bool = True
     sample: Sample | None = None
     is_identical: bool = False
+    has_other_scalars: bool = False
 
 
 class Tracker:
@@ -63,6 +66,8 @@ class Tracker:
         for lineage in (lineages := self._lineages):
             if lineage.holds(lineage.returned, leaves):
                 self._strangers, self._has_followed = 0, True
+                if lineage.parting and (origin := lineage.parting.lineage()) and origin.undone:
+                    return Arrival(origin, is_retry=True)
                 return Arrival(lineage, True, False, True, lineage.after, True)
         for lineage in lineages:
             if lineage.is_established and lineage.holds(lineage.given, leaves):
@@ -100,24 +105,27 @@ class Tracker:
         if (layout := lineage.layout) is None or (state := layout.state_among(leaves)) is None:
             return None
         replaced, carried = lineage.replaced_in(state)
-        if by_value := self._is_strict or not carried & layout.arrays:
+        is_edited = not replaced.isdisjoint(layout.arrays)
+        if by_value := (self._is_strict and is_edited) or not carried & layout.arrays:
             lineage.after = lineage.after and lineage.after.taken()
             by_value = lineage.after is not None
         if by_value and layout not in samples:
             samples[layout] = layout.sample(state)
-        if not by_value or (sample := samples[layout]) is None:
-            arrival = Arrival(lineage, is_whole=replaced.isdisjoint(layout.arrays))
+        if not by_value or (sample := samples[layout]) is None or lineage.after is None:
+            arrival = _arrival(lineage, None, not is_edited, bool(replaced - layout.arrays))
             return (Likeness(len(replaced), True), arrival) if carried & layout.arrays else None
         is_current = lineage.is_established and self._idle(lineage) <= _IDLE
-        if is_current and _is_the_input_again(sample, lineage):
+        if is_current and sample.equals(lineage.before) and not sample.equals(lineage.after):
             return Likeness(0.0, True), Arrival(lineage, is_retry=True, sample=sample)
-        # Sampled leaves stand for the rest. Any other may be a new head, the first time.
-        unseen = replaced & layout.arrays if replaced.isdisjoint(layout.sampled) else set()
-        is_whole, lineage.edited = unseen <= lineage.edited, lineage.edited | unseen
         likeness = lineage.compare(sample, shares_leaves=bool(carried))
+        # Sampled leaves stand for the rest. Any other may be a new head, the first time.
+        unseen = replaced & layout.arrays if replaced.isdisjoint(layout.sampled) else likeness.far
+        is_whole, lineage.edited = unseen <= lineage.edited, lineage.edited | unseen
         # A loop that edits its state now and then might as well be loading a similar model.
         is_whole &= lineage.was_edited or not likeness.is_by_habit
-        return likeness, Arrival(lineage, is_whole=is_whole, sample=sample)
+        return likeness, _arrival(
+            lineage, sample, is_whole, sample.scalars() != lineage.after.scalars()
+        )
 
     def _idle(self, lineage: Lineage) -> int:
         """For how many calls it is overdue."""
@@ -139,7 +147,10 @@ class Tracker:
         if arrival.is_known:
             lineage.is_established = True
             lineage.longest_pause = max(lineage.longest_pause, self._calls - lineage.last_call)
-        lineage.was_edited = not arrival.is_identical
+        lineage.was_edited, lineage.undone = not arrival.is_identical, None
+        lineage.since_scalar_edit = (
+            0 if arrival.has_other_scalars else lineage.since_scalar_edit + 1
+        )
         lineage.note_input(layout, given, sample)
         lineage.note_result(returned, sampling)
         lineage.last_call, lineages = self._calls, self._lineages
@@ -176,10 +187,12 @@ class Tracker:
             self._lineages = kept
 
 
-def _is_the_input_again(sample: Sample, lineage: Lineage) -> bool:
-    assert lineage.after is not None
-    is_input = lineage.before is not None and np.array_equal(sample.rows(), lineage.before.rows())
-    return is_input and not np.array_equal(sample.rows(), lineage.after.rows())
+def _arrival(
+    lineage: Lineage, sample: Sample | None, is_whole: bool, has_other_scalars: bool
+) -> Arrival:
+    """Another step, id or rate shows a checkpoint or a twin, however near its weights are."""
+    is_whole &= not has_other_scalars or lineage.since_scalar_edit < _HABIT
+    return Arrival(lineage, is_whole=is_whole, sample=sample, has_other_scalars=has_other_scalars)
 
 
 def _all_agree(choice: int, leaves: Sequence[Any]) -> bool:

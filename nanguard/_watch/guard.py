@@ -86,9 +86,11 @@ class Guard(Settler):
             if turn.on_success:
                 result = runner.run(turn.arguments, turn)
         except BaseException:
-            turn.end(returns=False)
+            turn.end(returns=False)()
             raise
-        turn.end(returns=True)
+        release = turn.end(returns=True)
+        del turn  # to free its arrays takes time, in which a signal would find the state gone
+        release()
         return result
 
     def _fall_back(self, is_eager: bool, runner: Runner, reason: str) -> None:
@@ -121,6 +123,9 @@ class Guard(Settler):
             elif self.options.step:
                 call.number = self.step_leaf.number(call, turn.leaves, turn.step, self.calls)
             self.calls += 1
+            if turn.visit.lineage.undone and (state := turn.visit.undone(call.roles)):
+                call.prepare()
+                return call.result_with(state)
             self.runs.dispatched(call, turn.leaves)
             self._admit(call)
             self.settle_when_due(call, turn)

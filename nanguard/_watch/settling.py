@@ -186,6 +186,8 @@ class Settler:
         if self.options.on_error == "skip":
             return recovering.skip()
         outcome, unread = recovering.roll_back(newest), self._backlog.of(call.thread)
+        if newest is not None and newest is not call:  # it may be an evaluation
+            call.visit.lineage.undone = newest.replaced
         if recovering.why_untested:
             message = f"{self.options.name} cannot be run again to test if it has diverged, so "
             message += "it goes back to a snapshot only at its third failure in a row: "
@@ -244,7 +246,8 @@ class Settler:
 
 
 def _can_wait(newest: Call, call: Call) -> bool:
-    """Whether a failure is of another run than the newest call, which looks set to go on too."""
+    """Whether a failure's own run looks set to go on, after a newest call that is not of it."""
     is_other = call.visit.lineage is not newest.visit.lineage and newest.visit.arrival.is_known
+    is_other |= not newest.roles.returns_the_state_of(call.roles)
     is_recent = newest.order - call.order < _CALLS_A_FAILURE_WAITS
     return is_other and is_recent and not call.passes_screen()

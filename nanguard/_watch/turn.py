@@ -108,14 +108,15 @@ class Turn:
             arrays.revive(leaf, inputs[path])
         return True
 
-    def end(self, *, returns: bool) -> None:
-        """A signal that has been held back runs now; or, if the result is needed, just after."""
-        if not returns and self.hold is not None:
-            self.hold.is_safe = bool
+    def end(self, *, returns: bool) -> Callable[[], object]:
+        """Gives what lets held signals go: at once or, if the result is needed, just after."""
+        if (hold := self.hold) is None:
+            return bool
+        hold.is_safe = hold.make_whole = bool
+        if not returns:
             self.make_whole()
-        if self.hold is not None:
-            needs_result = self.call is not None and (self.failed or self.call.has_donated())
-            self.hold.release(after_return=returns and bool(needs_result))
+        needs_result = self.call is not None and (self.failed or self.call.has_donated())
+        return functools.partial(hold.release, after_return=returns and bool(needs_result))
 
 
 def _is_done(call: Call) -> bool:

@@ -6,6 +6,7 @@ import threading
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import nanguard
@@ -37,6 +38,10 @@ def mirrored(number, sign, **faults):
     """For `sign=-1` the best weights have the other sign, and the loss is far higher."""
     batch = runs.batch(number, **faults)
     return batch | {"y": batch["y"] * (1 if sign > 0 else -10)}
+
+
+def copied(state):
+    return jax.tree.map(jnp.copy, state)
 
 
 def rollbacks(events):
@@ -177,12 +182,16 @@ def test_batches_may_change_their_shape(route, by, rate, back_to, events):
 
 def either(state, batch, trains):
     new, loss = runs.step(state, batch, runs.CALM)
+    if trains is None:
+        return state | {"bias": state["bias"] + 1e-6}, loss
     return jax.tree.map(lambda new, old: jnp.where(trains, new, old), new, state), loss
 
 
 EVALUATIONS = {
     "left as it was": lambda step, state: step(state, runs.batch(0), False)[0],
     "dropped": lambda step, state: step(state, runs.batch(0), True) and state,
+    "of a copy": lambda step, state: step(copied(state), runs.batch(0), True) and state,
+    "counted": lambda step, state: step(state, runs.batch(0), None)[0],
 }
 
 
@@ -322,3 +331,108 @@ def test_a_run_that_comes_back_after_a_long_pause_can_pass_through_another_jit()
     runs.train(step, 100)
     runs.train(step, 3, state=_shrink(runs.train(step, 9, state=state)))
     assert len(step.history["return[1]"]["values"]) == 21
+
+
+@pytest.mark.parametrize("take", [copied, dict], ids=["copied", "shared"])
+@pytest.mark.parametrize("turns", [1, 10])
+def test_a_model_that_takes_anothers_weights_gets_neither_its_snapshots_nor_its_run(
+    take, turns, events
+):
+    step = rolling_back("jit")
+    donor = runs.train(step, 100)
+    states = {"taker": take(donor) | {"count": jnp.array(1000)}, "donor": donor}
+    for start in range(100, 120, turns):
+        for name in states:
+            for number in range(start, start + turns):
+                batch = runs.batch(number, [0] * ((name, number) == ("donor", 110)))
+                rate = runs.HOT if (name, number) == ("taker", 103) else runs.CALM
+                states[name], _ = step(states[name], batch, rate)
+    assert states["taker"]["count"] >= 1000 and states["donor"]["count"] == 119
+    assert len(step.history["return[1]"]["values"]) >= 120
+    assert runs.loss_of(states["taker"], runs.batch(0)) < 0.1
+
+
+def test_a_checkpoint_is_known_by_its_step_however_near_its_weights_are():
+    step, checkpoint = rolling_back("jit"), runs.train(BARE, 300)
+    runs.train(step, 200, state=copied(checkpoint))
+    state = runs.train(step, 5, state=copied(checkpoint), hot=[3])
+    assert state["count"] == 300
+    checkpoint = jax.device_get(runs.train(step, 100, state=state))
+    runs.train(step, 200, state=copied(checkpoint))
+    assert runs.train(step, 5, state=copied(checkpoint), hot=[3])["count"] == 400
+
+
+def test_a_head_that_began_at_zero_is_not_taken_back_once_it_has_been_replaced():
+    def update(state, x, scale):
+        return [state[0] * 1.001, (state[1] + 1) * scale], x.sum() * state[1].max()
+
+    step, state = nanguard.watch(jax.jit(update), on_error="rollback"), [jnp.eye(4), jnp.zeros(4)]
+    for _ in range(70):
+        state, _ = step(state, jnp.ones(2), 1.0)
+    state, _ = step([state[0], jnp.full(4, 1000.0)], jnp.ones(2), 1e36)
+    assert state[1].tolist() == [1000] * 4
+
+
+@lags
+@pytest.mark.parametrize("every", [1, 10])
+def test_evaluating_a_copy_does_not_cost_the_run_its_past(every, lag, events):
+    step, state = rolling_back(lag=lag), runs.new_state()
+    for number in range(110):
+        state, _ = step(state, runs.batch(number), runs.HOT if number == 101 else runs.CALM)
+        for _ in range(3 * (number % every == 0 and number <= 100)):
+            step(copied(state), runs.batch(0), 0.0)
+    nanguard.sync()
+    assert len(rollbacks(events)) == 1 and state["count"] == 64 + 7 - lag
+    assert len(step.history["return[1]"]["values"]) > 100
+
+
+def _only_the_loss(state, batch, rate):
+    new, loss = runs.step(state, batch, runs.CALM)
+    return (None if rate is None else new), loss
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize(
+    ("take", "rate"), [(dict, 1.0), (copied, 1.0), (dict, None)], ids=["", "copy", "no state"]
+)
+def test_a_late_rollback_is_not_lost_with_the_result_of_an_evaluation(take, rate, every, events):
+    step = nanguard.watch(jax.jit(_only_the_loss), on_error="rollback", lag=1, diagnose_timeout=0)
+    state = runs.new_state()
+    for number in range(40):
+        state, _ = step(state, runs.batch(number, [0] * (number == 30), np.nan), 1.0)
+        for _ in range(2 * (number % every == 0)):
+            step(take(state), runs.batch(0), rate)
+    nanguard.sync()
+    assert_same_bits(state, runs.train(BARE, 40, left_out=(30, 31)))
+
+
+def test_two_steps_that_take_turns_on_one_adam_state_are_one_run(events):
+    adam = optax.adam(3e-2)
+
+    def update(state, batch):
+        loss, grads = jax.value_and_grad(runs.loss_of)(state[0], batch)
+        updates, moments = adam.update(grads, state[1])
+        return (optax.apply_updates(state[0], updates), moments), loss
+
+    step, other = nanguard.watch(jax.jit(update), spikes="return[1]"), jax.jit(update)
+    weights = {"w": jnp.ones(4), "bias": jnp.ones(())}
+    state = weights, adam.init(weights)
+    for number in range(400):
+        state, _ = other(step(state, runs.batch(number))[0], runs.batch(1000 + number))
+    assert len(step.history["return[1]"]["values"]) > 200
+
+
+@lags
+def test_a_state_that_the_loop_keeps_resetting_keeps_its_limits_and_is_warned_of(lag, events):
+    def accumulate(total, batch):
+        return total + batch["x"], jnp.mean(batch["x"] ** 2)
+
+    step = nanguard.watch(jax.jit(accumulate), spikes="return[1]", lag=lag, diagnose_timeout=0)
+
+    def train():
+        for number in range(110):
+            total = jnp.zeros((64, 4)) if number % 4 == 0 else total  # noqa: F821
+            total, _ = step(total, runs.batch(number, [0] * (number == 102)))
+
+    assert failure(train).report.step == 102
+    assert [x["kind"] for x in named(events, "warning") if x["kind"] != "waiting"] == ["restarts"]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import inspect
 import os
 import signal
 import threading
@@ -112,13 +113,20 @@ def test_real_signals_at_any_time_find_a_state_that_the_bare_loop_would_hold(kin
     w, x, bare = jnp.zeros(2), jnp.ones((200, 200)), jax.jit(slow, donate_argnums=0)
     steps = {"donating": bare, "plain": lambda w, x: bare(w, x)}
     step = nanguard.watch(steps.get(kind) or bare.lower(w, x).compile())
-    alive = []
-    with handling(signal.SIGUSR1, lambda *_: alive.append(not w.is_deleted())):
+    found = []
+
+    def look(_, frame):
+        found.append(frame.f_code.co_name if w.is_deleted() else "alive")
+
+    with handling(signal.SIGUSR1, look):
         for count in range(10):
             threading.Timer(0.01 + count / 999, os.kill, [os.getpid(), signal.SIGUSR1]).start()
-            while len(alive) == count:
+            while len(found) == count:
                 w = step(w, x)
-    assert len(alive) == 10 and sum(alive) >= 8  # one may come between a return and its assignment
+    # One may come between the return and its assignment; or, as it does bare, in a plain function.
+    on_the_way_out = {"release", "_run", "__call__", inspect.currentframe().f_code.co_name}
+    assert len(found) == 10 and "alive" in found and "read" not in found
+    assert kind == "plain" or set(found) <= {"alive", *on_the_way_out}
 
 
 def test_a_held_signal_comes_by_itself_if_no_call_follows(monkeypatch):
