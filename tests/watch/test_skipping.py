@@ -225,6 +225,14 @@ def test_constants_among_the_results_and_the_state(lag):
     assert_same_bits(state, zeros())
 
 
+def test_under_the_switch_a_spike_in_an_evaluation_is_logged_and_ends_no_run(events):
+    with nanguard.enable(on_error="skip", spikes="loss", diagnose_timeout=0):
+        evaluate = jax.jit(lambda w, x: {"loss": jnp.mean(w * x)})
+        losses = [evaluate(jnp.full(4, w), GOOD)["loss"] for w in [1.0] * 40 + [100.0]]
+    assert losses[-1] == 100 * losses[0]
+    assert [x["verdict"] for x in events if x["event"] == "nanguard.failure"] == ["spike"]
+
+
 @lags
 def test_under_the_switch_gradients_are_not_taken_for_state(lag):
     def train():
