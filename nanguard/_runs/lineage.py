@@ -249,6 +249,10 @@ class Lineage:
             if (~np.isfinite(size) & ~np.isfinite(new_size)).any():  # under `lag`, a NaN goes on
                 return Likeness(0.0, True)
             motion = self._latest_motion(size)
+            was_slow = (self._fastest > 0) & (_UPDATES_AWAY * self._fastest <= _NEAR)
+            leapt = was_slow & (motion > _NEAR * size)
+            if leapt.any() and (gaps <= motion / 2)[leapt].all():  # no other model has leapt so
+                return Likeness(0.0, True)
             self._fastest = np.fmax(np.minimum(motion / size, 1), _CALMS_BY * self._fastest)
             telling = _telling(motion > 0, self._fastest) & (new_size <= _RUINED * size)
             if not telling.any():

@@ -184,8 +184,7 @@ class Recovery:
             or not self._run.baseline.add_spike(values, options.max_skips)
         ):
             return
-        for snapshot in self._run.snapshots.kept:  # the data will not go back with the state
-            snapshot.baseline = self._run.baseline.copy()
+        self._run.keep_limits_through_rollbacks()  # the data will not go back with the state
         message = (
             f"{spike.path} of {options.name} keeps spiking, so that counts as normal from now on."
         )

@@ -238,6 +238,7 @@ class Registry:
         """A run's first call shows if the limits before it fit. A new model's loss is higher."""
         if (forerunner := run.forerunner) is not None:
             run.forerunner, run.is_heir = None, run.baseline.take_over(forerunner, values)
+            run.keep_limits_through_rollbacks()
             return
         run.is_heir, self._heirs = False, self._heirs + 1
         if self._heirs == _HEIRS_TO_WARN_OF:

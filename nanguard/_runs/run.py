@@ -102,6 +102,10 @@ class Run:
             self.forerunner, self.setbacks.skips = earlier.baseline, earlier.setbacks.skips
         return self
 
+    def keep_limits_through_rollbacks(self) -> None:
+        for snapshot in self.snapshots.kept:
+            snapshot.baseline = self.baseline.copy()
+
     def columns(self, options: Options) -> tuple[list[series.Column], list[series.Column]]:
         """Those of the scalars, and those of the sizes."""
         sizes = self.sizes.series.columns(options.as_step) if self.sizes else []

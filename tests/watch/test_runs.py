@@ -364,12 +364,12 @@ def test_a_checkpoint_is_known_by_its_step_however_near_its_weights_are():
 
 def test_a_head_that_began_at_zero_is_not_taken_back_once_it_has_been_replaced():
     def update(state, x, scale):
-        return [state[0] * 1.001, (state[1] + 1) * scale], x.sum() * state[1].max()
+        return [state[0] * 1.001, (1 - state[1] / 2) * scale], x.sum() * state[1].max()
 
     step, state = nanguard.watch(jax.jit(update), on_error="rollback"), [jnp.eye(4), jnp.zeros(4)]
     for _ in range(70):
         state, _ = step(state, jnp.ones(2), 1.0)
-    state, _ = step([state[0], jnp.full(4, 1000.0)], jnp.ones(2), 1e36)
+    state, _ = step([state[0], jnp.full(4, 1000.0)], jnp.ones(2), 1e37)
     assert state[1].tolist() == [1000] * 4
 
 
@@ -406,20 +406,50 @@ def test_a_late_rollback_is_not_lost_with_the_result_of_an_evaluation(take, rate
     assert_same_bits(state, runs.train(BARE, 40, left_out=(30, 31)))
 
 
-def test_two_steps_that_take_turns_on_one_adam_state_are_one_run(events):
-    adam = optax.adam(3e-2)
+ADAM = optax.scale_by_adam()
 
-    def update(state, batch):
-        loss, grads = jax.value_and_grad(runs.loss_of)(state[0], batch)
-        updates, moments = adam.update(grads, state[1])
-        return (optax.apply_updates(state[0], updates), moments), loss
 
-    step, other = nanguard.watch(jax.jit(update), spikes="return[1]"), jax.jit(update)
-    weights = {"w": jnp.ones(4), "bias": jnp.ones(())}
-    state = weights, adam.init(weights)
+def with_adam(state, batch, rate):
+    loss, grads = jax.value_and_grad(runs.loss_of)(state[0], batch)
+    updates, moments = ADAM.update(grads, state[1])
+    return (jax.tree.map(lambda w, u: w - rate * u, state[0], updates), moments), loss
+
+
+def adam_state():
+    weights = {"w": runs.TRUE_WEIGHTS + jnp.ones(4), "bias": jnp.full((), 4.0, float)}
+    return weights, ADAM.init(weights)
+
+
+def test_two_steps_that_take_turns_on_one_adam_state_are_one_run():
+    other, state = jax.jit(with_adam), adam_state()
+    step = nanguard.watch(other, spikes="return[1]")
     for number in range(400):
-        state, _ = other(step(state, runs.batch(number))[0], runs.batch(1000 + number))
+        state, _ = step(state, runs.batch(number), 0.03)
+        state, _ = other(state, runs.batch(1000 + number), 0.03)
     assert len(step.history["return[1]"]["values"]) > 200
+
+
+def test_limits_that_a_run_has_taken_over_outlast_its_rollbacks(events):
+    step = nanguard.watch(
+        jax.jit(with_adam), spikes="return[1]", on_error="rollback", diagnose_timeout=0
+    )
+    state = adam_state()
+    for number in range(310):
+        state, _ = step(state, runs.batch(number), 10.0 if number in (300, 302) else 0.01)
+        state = (state[0], ADAM.init(state[0])) if number == 299 else state
+    assert rollbacks(events) == [(301, 300), (303, 300)]
+
+
+def test_a_burst_is_rolled_back_though_another_step_then_moves_the_moments_far(events):
+    def update(state, rate):
+        return {"w": state["w"] + rate, "moment": state["moment"] * 1.001}, (state["w"] ** 2).sum()
+
+    other = jax.jit(lambda s: {"w": s["w"] * 0.9999, "moment": s["moment"] * s["w"]})
+    step = nanguard.watch(jax.jit(update), spikes="return[1]", on_error="rollback")
+    state = {"w": jnp.ones(4), "moment": jnp.ones(4)}
+    for number in range(80):
+        state = other(step(state, 9.0 if number == 70 else 1e-4)[0])
+    assert rollbacks(events) == [(71, 64)]
 
 
 @lags
