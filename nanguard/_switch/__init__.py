@@ -1,1 +1,5 @@
-"""The global switch, which guards a program that never calls `watch`."""
+"""The global switch, which guards a program that never calls `watch`.
+
+`patching` replaces `jax.jit`, and `transforms` its kin. `setup` says which functions are wanted,
+and `owners` whose code has made one. Each then gets a `guard`, with `inferred_options`.
+"""

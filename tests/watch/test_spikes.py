@@ -107,8 +107,8 @@ HEALTHY = {
 
 @pytest.mark.parametrize("series", HEALTHY.values(), ids=HEALTHY)
 def test_healthy_series_raise_no_alarm(series):
-    expected = ["rising"] * (series is HEALTHY["drifting"])
-    assert alarms(series(np.random.default_rng(0)))[:1] in ([], expected)
+    allowed = {"rising"} if series is HEALTHY["drifting"] else set()  # it does rise for a while
+    assert set(alarms(series(np.random.default_rng(0)))) <= allowed
 
 
 def test_a_quiet_loss_that_doubles_is_caught_each_time():
