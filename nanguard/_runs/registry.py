@@ -17,8 +17,9 @@ from nanguard._render import text
 from nanguard._roles import Roles
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._runs import series
+from nanguard._runs.layout import Layout
 from nanguard._runs.leaf_sizes import Charts
-from nanguard._runs.lineage import Layout, Lineage
+from nanguard._runs.lineage import Lineage
 from nanguard._runs.run import Run
 from nanguard._runs.samples import Checksum
 from nanguard._runs.snapshots import Snapshot

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.experimental import multihost_utils
 
-from nanguard._runs.lineage import Layout, Likeness, Lineage, Sampling
+from nanguard._runs.layout import Layout
+from nanguard._runs.lineage import Likeness, Lineage, Sampling
 from nanguard._runs.samples import Sample
 
 _MOST_LINEAGES = 64  # that are established, and as many that are not
