@@ -72,8 +72,9 @@ def test_no_later_event_erases_a_failure_from_tensorboard(tmp_path):
     )
 
 
-def test_a_remote_log_is_sent_once(tmp_path, monkeypatch):
-    sent = []
+@pytest.mark.parametrize("outages", [0, 1])
+def test_a_remote_log_is_sent_whole_and_once(outages, tmp_path, monkeypatch):
+    sent, errors = [], [ConnectionError("the store is down")] * outages
 
     class Upload(io.BytesIO):
         """As tensorboardX's writer for S3: each flush sends all that has been written."""
@@ -82,6 +83,8 @@ def test_a_remote_log_is_sent_once(tmp_path, monkeypatch):
             self.file = tmp_path / url.rpartition("/")[2]
 
         def flush(self):
+            if errors:
+                raise errors.pop()
             sent.append(self.file.write_bytes(self.getvalue()))
 
         close = flush
@@ -96,6 +99,13 @@ def test_a_remote_log_is_sent_once(tmp_path, monkeypatch):
     reader = EventAccumulator(str(tmp_path)).Reload()
     assert reader.Scalars("nanguard/train_step/skipped")[-1].value == 2
     assert len(reader.Scalars("nanguard/train_step/leaf_rms/return.0.params.w")) == 6
+
+
+def test_a_store_that_tensorboard_cannot_write_to_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(nanguard.NanguardError, match=r"cannot write to az://bucket/run.*s3://"):
+        nanguard.sinks.TensorBoard("az://bucket/run")
+    assert not list(tmp_path.iterdir())
 
 
 def offline_records(folder):
