@@ -89,6 +89,9 @@ def write(folder: str, name: str, manifest: Manifest, blobs: Mapping[str, Any]) 
 def _upload(bundle: Path, url: str) -> str:
     """Straight to its name: a store makes an upload appear whole, and may allow nothing else."""
     system, folder = _file_system(url)
+    caching = import_extra("fsspec.implementations.cached", "remote").CachingFileSystem
+    while isinstance(system, caching):  # it would upload with `put_file`
+        system = system.fs
 
     def put() -> None:  # not `put_file`, which makes folders, and so might make a bucket
         with (

@@ -42,11 +42,12 @@ def location(url):
     return notes[0].removeprefix("Crash bundle: ")
 
 
-def test_a_store_that_allows_only_writes_gets_the_bundle_and_no_new_bucket(caplog):
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_a_store_that_allows_only_writes_gets_the_bundle_and_no_new_bucket(cache, caplog):
     fsspec.register_implementation("writeonly", WriteOnly, clobber=True)
-    written = location("writeonly://bucket/crashes").replace("writeonly", "memory")
+    written = location(f"{cache}writeonly://bucket/crashes").replace("writeonly", "memory")
     assert nanguard.load_bundle(written).report.origin.primitive == "log"
-    assert location("writeonly://mistyped/crashes") == ""
+    assert location(f"{cache}writeonly://mistyped/crashes") == ""
     assert "The specified bucket does not exist" in caplog.text
 
 
