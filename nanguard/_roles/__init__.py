@@ -22,7 +22,6 @@ from nanguard._trouble import Contained
 # A function that is not jitted has no program until it is traced, so this is called only at need.
 GetTrace = Callable[[], Trace]
 
-_SIGNED = (np.dtype(np.int32), np.dtype(np.int64))
 _KEY_SIZES = ((2,), (4,))  # the last axis of a raw key, in JAX's generators
 _MAKE_A_KEY = ("random_wrap",)
 # NNX draws each key by folding a count into a fixed one. A step that is folded in must go back.
@@ -44,7 +43,7 @@ class Roles:
         state: For each output that is state, the input that it replaces. It may be a guess.
         doubt: Why `state` is not sure enough for a skip, and what to do; None if it is.
         weights: The inputs of the state that are floats, an optimiser's moments among them.
-        counters: Those that are one signed integer, such as a step.
+        integers: Those that are signed integers or booleans, such as a step or a mask.
         batch: The arguments that the step returns no new version of.
     """
 
@@ -73,8 +72,8 @@ class Roles:
         }
         floats = {self.state[out] for out, x in arrays.items() if is_inexact(x)}
         self.weights = frozenset(floats - self._moving)
-        signed = {self.state[out] for out, x in arrays.items() if x.dtype in _SIGNED}
-        self.counters = frozenset(signed.intersection(self.scalar_inputs) - self._moving)
+        whole = {self.state[out] for out, x in arrays.items() if _is_signed_or_bool(x.dtype)}
+        self.integers = frozenset(whole - self._moving)
         bits = {self.state[out]: x for out, x in arrays.items() if x.dtype == np.uint32}
         self._may_be_random = {
             _MAKE_A_KEY: {path for path, x in bits.items() if x.shape[-1:] in _KEY_SIZES},
@@ -130,6 +129,10 @@ class Roles:
             with Contained():  # without a program, none is known
                 self._schedules = data_flow.schedules(get_trace())
         return self._schedules
+
+
+def _is_signed_or_bool(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "ib"
 
 
 def _typed_like(new: Any, old: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,9 +24,9 @@ class Layout(NamedTuple):
         leaf_count: How many leaves the arguments have.
         inputs: Their positions among those, and `outputs` among the call's outputs.
         paths: Their paths as outputs.
-        arrays: Which of them are more than a scalar, such as a total that the loop resets.
+        arrays: Which of them are floats, and more than a scalar.
         sampled: Which of those are compared by value, and their `shapes`.
-        scalars: Some of the others, which are compared too.
+        scalars: Some of the others, integer arrays among them, which are compared exactly.
         is_small: Whether it costs little to keep the sampled ones alive.
         is_mutable: Whether any is a Ref or a numpy array, whose identity says nothing of its value.
     """
@@ -45,7 +46,7 @@ class Layout(NamedTuple):
     def of(cls, roles: Roles, leaves: Sequence[Any]) -> Layout | None:
         """None if the function has no state among its arguments."""
         inputs = dict(zip(roles.inputs, range(len(leaves)), strict=False))
-        wanted = inputs.keys() & (roles.weights | roles.counters)
+        wanted = inputs.keys() & (roles.weights | roles.integers)
         pairs = {arg: out for out, arg in roles.state.items() if arg in wanted}
         floats = [i for i, path in enumerate(pairs) if path in roles.weights]
         if not floats or len(roles.inputs) < len(leaves):
@@ -56,6 +57,8 @@ class Layout(NamedTuple):
         arrays = [i for i in floats if math.prod(shapes[i]) > 1] or floats
         spread = np.linspace(0, len(arrays) - 1, min(len(arrays), _MOST_SAMPLED))
         sampled = tuple(arrays[round(place)] for place in spread)
+        others = (i for i in sorted({*range(len(state))} - {*arrays}) if math.prod(shapes[i]))
+        scalars = tuple(itertools.islice(others, _MOST_SCALARS))
         in_place = (leaves[inputs[arg]] for arg, out in pairs.items() if arg == out)
         return cls(
             leaf_count=len(leaves),
@@ -65,8 +68,9 @@ class Layout(NamedTuple):
             arrays=frozenset(arrays),
             sampled=sampled,
             shapes=tuple(shapes[i] for i in sampled),
-            scalars=tuple(sorted({*range(len(state))} - {*arrays})[:_MOST_SCALARS]),
-            is_small=sum(getattr(state[i], "nbytes", 0) for i in sampled) <= _MOST_BYTES_HELD,
+            scalars=scalars,
+            is_small=sum(getattr(state[i], "nbytes", 0) for i in sampled + scalars)
+            <= _MOST_BYTES_HELD,
             is_mutable=any(type(leaf) in (jax.Ref, np.ndarray) for leaf in in_place),
         )
 

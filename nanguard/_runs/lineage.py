@@ -25,8 +25,10 @@ if TYPE_CHECKING:
     from nanguard._runs.run import Mark, Run
 
 _CALLS_PER_MEASUREMENT = 128
+_CALLS_TO_CLAIM = 16  # after so many, a run's limits no longer fit its earlier state
 _NEAR = 0.25  # as a share of a leaf's size
 _UPDATES_AWAY = 8.0
+_SAME_WAY = 0.7  # a cosine
 _CALMS_BY = 0.95  # at each measurement: what is left of a leaf's fastest motion
 _RUINED = 1e3  # times its size. Such a leaf is no other model's
 
@@ -62,6 +64,13 @@ class Parting(NamedTuple):
     mark: Mark
 
 
+class Undone(NamedTuple):
+    """The `state` that a rollback handed back, by path, and the failed call's `update_count`."""
+
+    state: Mapping[str, Any]
+    update_count: int
+
+
 class Lineage:
     """The last call of one chain: weak references to its state, and perhaps samples of it.
 
@@ -75,19 +84,21 @@ class Lineage:
         edited: The leaves whose values decide nothing, and that the loop is known to replace.
         since_scalar_edit: How many calls ago the loop last changed a scalar of the state.
         parting: For a fork, where it parted from its lineage.
-        undone: If a rollback has put an earlier state in the last result, that state by path.
+        advances: How many calls have gone on from the one before.
+        is_displaced: Whether its last call was given a copy, whose original has taken the run back.
+        undone: If a rollback has put an earlier state in the last result.
         usual_gaps: How far the loop itself is known to move each sampled leaf between calls.
     """
 
     run: Run | None = None
     layout: Layout | None = None
     thread: threading.Thread | None = None
-    is_established = was_edited = False
-    last_call = longest_pause = update_count = 0
+    is_established = was_edited = is_displaced = False
+    last_call = longest_pause = update_count = advances = 0
     edited: frozenset[int] = frozenset()
     since_scalar_edit = math.inf
     parting: Parting | None = None
-    undone: Mapping[str, Any] | None = None
+    undone: Undone | None = None
     usual_gaps: Any = 0.0
     given: Refs = []  # noqa: RUF012
     returned: Refs = []  # noqa: RUF012
@@ -161,15 +172,21 @@ class Lineage:
         arrays = (self.returned[i]() for i in self.layout.arrays) if self.layout else ()
         return (x is not None and not is_deleted(x) for x in arrays)
 
-    def fork(self, *, with_sample: bool) -> Lineage:
+    def fork(self, mark: Mark | None, *, with_sample: bool) -> Lineage:
         """The last result, for a call that may yet go on from it."""
         fork = copy.copy(self)
         fork.run, fork.given, fork.is_established, fork.undone = None, [], False, None
-        if self.run is not None and not self.run.is_shared:
-            fork.parting = Parting(weakref.ref(self), self.run.mark(self.update_count + 1))
+        fork.parting = mark and Parting(weakref.ref(self), mark)
         if not (with_sample and self.after and self.after.is_taken):
             fork.forget_samples()
         return fork
+
+    def origin(self) -> Lineage | None:
+        """For a fork, the lineage whose run it may still claim."""
+        origin = self.parting.lineage() if self.parting else None
+        if origin is None or origin.advances - self.advances > _CALLS_TO_CLAIM:
+            return None
+        return origin
 
     def compare(self, sample: Sample, *, shares_leaves: bool) -> Likeness:
         assert self.layout is not None and self.after is not None and self.first is not None
@@ -181,7 +198,7 @@ class Lineage:
             motion = self._latest_motion(size)
             was_slow = (self._fastest > 0) & (_UPDATES_AWAY * self._fastest <= _NEAR)
             leapt = was_slow & (motion > _NEAR * size)
-            if leapt.any() and (gaps <= motion / 2)[leapt].all():  # no other model has leapt so
+            if leapt.any() and self._has_leapt_too(now)[leapt].all():
                 return Likeness(0.0, True)
             self._fastest = np.fmax(np.minimum(motion / size, 1), _CALMS_BY * self._fastest)
             telling = _telling(motion > 0, self._fastest) & (new_size <= _RUINED * size)
@@ -198,6 +215,14 @@ class Lineage:
         descends = not has_restarted and (is_close or (is_usual and not all(self.alive())))
         far = frozenset(itertools.compress(self.layout.sampled, gaps > _NEAR * size))
         return Likeness(distance, bool(descends), gaps, not is_close, far)
+
+    def _has_leapt_too(self, rows: np.ndarray) -> np.ndarray:
+        """By leaf, whether it lies the way that the last update went. No other model's would."""
+        if self._update is None:
+            return np.zeros(len(rows), bool)
+        before, after = map(Sample.rows, self._update)
+        leap, own = after - before, rows - before
+        return (leap * own).sum(axis=-1) > _SAME_WAY * _norms(leap) * _norms(own)
 
     def _latest_motion(self, size: np.ndarray) -> np.ndarray:
         """How far an update moves each leaf. One that was skipped, or taken back, shows nothing."""

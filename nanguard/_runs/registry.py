@@ -20,14 +20,13 @@ from nanguard._runs import series
 from nanguard._runs.layout import Layout
 from nanguard._runs.leaf_sizes import Charts
 from nanguard._runs.lineage import Lineage
-from nanguard._runs.run import Run
+from nanguard._runs.run import Mark, Run
 from nanguard._runs.samples import Checksum
 from nanguard._runs.snapshots import Snapshot
 from nanguard._runs.tracking import Arrival, Tracker
 from nanguard._trouble import Contained
 
 _HEIRS_TO_WARN_OF = 8
-_UPDATES_TO_CLAIM = 16  # after so many, a run's limits no longer fit its earlier state
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -36,6 +35,7 @@ class Visit:
 
     Attributes:
         update_count: How many updates its state had been through.
+        mark: Where the run stood, if its state was not the very last result.
         snapshot: The one that was taken of it, if any.
         goes_on: False if the result of the run's last call has been dropped.
         checksums: Of the state before it and after it, if it matters whether those differ.
@@ -45,6 +45,7 @@ class Visit:
     lineage: Lineage
     update_count: int
     goes_on: bool
+    mark: Mark | None = None
     layout: Layout | None = None
     snapshot: Snapshot | None = None
     checksums: tuple[Checksum, ...] = ()
@@ -56,10 +57,10 @@ class Visit:
 
     def undone(self, roles: Roles) -> Mapping[str, Any] | None:
         """The state that a rollback handed back, if the loop has dropped it for the bad one."""
-        values = self.lineage.undone if self.arrival.is_retry else None
-        if values is None or any(map(is_deleted, values.values())):
+        undone = self.lineage.undone if self.arrival.is_retry else None
+        if undone is None or any(map(is_deleted, undone.state.values())):
             return None
-        return values if values.keys() <= roles.state.keys() else None
+        return undone.state if undone.state.keys() <= roles.state.keys() else None
 
 
 class _ThisThread(threading.local):
@@ -101,6 +102,8 @@ class Registry:
         visit = Visit(
             arrival, lineage, (lineage if arrival.is_retry else run).update_count, goes_on
         )
+        if arrival.is_known and not (arrival.is_identical or run.is_shared):
+            visit.mark = run.mark()
         if not arrival.is_whole:
             run.snapshots.forget_from(0)
         is_of_use = self._last[1] is not None or self._options.keeps_stable
@@ -136,16 +139,12 @@ class Registry:
 
     def _reclaimed(self, fork: Lineage) -> Run | None:
         """The very result has first claim to its run. What went on in its place was a copy."""
-        parting, fork.parting = fork.parting, None
-        if parting is None or (other := parting.lineage()) is None:
+        other, parting, fork.parting = fork.origin(), fork.parting, None
+        if parting is None or other is None or (run := parting.mark.run) is not other.run:
             return None
-        if (run := parting.mark.run()) is None or run is not other.run:
-            return None
-        if abs(run.update_count - parting.mark.update_count) > _UPDATES_TO_CLAIM:
-            return None
-        other.run = Run(self._options).after(run)
+        other.run, other.is_displaced = Run(self._options).after(run), True
         other.run.update_count = run.update_count
-        run.go_back_to(parting.mark)
+        run.update_count, run.snapshots.kept = parting.mark.update_count, parting.mark.snapshots
         return run
 
     def _shared_run(self) -> Run:
@@ -194,7 +193,7 @@ class Registry:
         if layout is not None:
             with Contained("could not follow a state"):
                 returned = _state_after(call, layout, leaves)
-                self._tracker.note_result(visit.arrival, layout, leaves, returned)
+                self._tracker.note_result(visit.arrival, visit.mark, layout, leaves, returned)
                 visit.checksums += (_checksum(layout, returned),) if visit.checksums else ()
         if layout is not None or run.is_shared:
             visit.lineage.update_count = visit.update_count

@@ -1,6 +1,5 @@
 """All that is remembered of one run."""
 
-import weakref
 from typing import NamedTuple
 
 from nanguard._errors import CannotReplay
@@ -60,11 +59,11 @@ class Setbacks:
 
 
 class Mark(NamedTuple):
-    """Where a run once stood. It keeps no snapshot alive."""
+    """Where a run stood before a call that may turn out to have been given a copy."""
 
-    run: "weakref.ref[Run]"
+    run: "Run"
     update_count: int
-    snapshots: list[weakref.ref[Snapshot]]
+    snapshots: list[Snapshot]
 
 
 class Run:
@@ -88,13 +87,8 @@ class Run:
         self.sizes = LeafSizes(options.history) if options.history else None
         self.baseline, self.snapshots, self.setbacks = Baseline(), Snapshots(), Setbacks(options)
 
-    def mark(self, update_count: int) -> Mark:
-        snapshots = list(map(weakref.ref, self.snapshots.kept))
-        return Mark(weakref.ref(self), update_count, snapshots)
-
-    def go_back_to(self, mark: Mark) -> None:
-        self.update_count = mark.update_count
-        self.snapshots.kept = [x for x in self.snapshots.kept if weakref.ref(x) in mark.snapshots]
+    def mark(self) -> Mark:
+        return Mark(self, self.update_count, list(self.snapshots.kept))
 
     def after(self, earlier: "Run | None") -> "Run":
         """A state of unknown descent may be an `earlier` run's, which the loop has edited."""

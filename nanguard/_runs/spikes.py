@@ -89,6 +89,7 @@ class Baseline:
         self._block: list[Sequence[float]] = []
         self._spikes: collections.deque[tuple[int, Sequence[float]]] = collections.deque()
         self._steps = 0
+        self._latest: Sequence[float] = ()
         self._start: Start = (0, None)
 
     @property
@@ -97,7 +98,7 @@ class Baseline:
 
     def add(self, values: Sequence[float], call: Start) -> list[int]:
         """Gives the positions of the scalars whose slow rise has just become notable."""
-        self._steps += 1
+        self._steps, self._latest = self._steps + 1, values
         self._start = self._start if self._block else call
         self._block.append(values)
         if len(self._block) < _BLOCK:
@@ -131,14 +132,16 @@ class Baseline:
         self._spikes.extend((self._steps, values) for values in unbroken)
 
     def take_over(self, other: "Baseline", values: Sequence[float]) -> bool:
-        """If these `values` are no spike by the other's limits. Says whether it had any."""
+        """If these `values` are no jump from the other's. Says whether it had limits yet."""
         limits = other.limits.on_host[: len(other._trends)]
-        if any(value > limit for value, limit in zip(values, limits, strict=False)):
+        has_limits = any(map(math.isfinite, limits))
+        highest = limits if has_limits else [x + abs(x) for x in other._latest]
+        if any(value > limit for value, limit in zip(values, highest, strict=False)):
             return False
         self.go_back_to(other)
         for trend in self._trends:
             trend.climb = Climb()  # it names steps of the other run
-        return any(map(math.isfinite, limits))
+        return has_limits
 
     def _take(self, rows: list[Sequence[float]], *, is_new_level: bool = False) -> None:
         if len(self._trends) != len(rows[-1]):

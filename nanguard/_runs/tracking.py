@@ -9,6 +9,7 @@ from jax.experimental import multihost_utils
 
 from nanguard._runs.layout import Layout
 from nanguard._runs.lineage import Likeness, Lineage, Sampling
+from nanguard._runs.run import Mark
 from nanguard._runs.samples import Sample
 
 _MOST_LINEAGES = 64  # that are established, and as many that are not
@@ -67,7 +68,7 @@ class Tracker:
         for lineage in (lineages := self._lineages):
             if lineage.holds(lineage.returned, leaves):
                 self._strangers, self._has_followed = 0, True
-                if lineage.parting and (origin := lineage.parting.lineage()) and origin.undone:
+                if lineage.parting and (origin := _undone_origin(lineage)):
                     return Arrival(origin, is_retry=True)
                 return Arrival(lineage, True, False, True, lineage.after, True)
         for lineage in lineages:
@@ -83,6 +84,8 @@ class Tracker:
 
     def _known(self, arrival: Arrival) -> Arrival:
         self._strangers, self._has_followed = 0, True
+        if arrival.lineage.undone:  # `note_result` may not follow
+            arrival.lineage.last_call = self._calls
         return arrival
 
     def _by_value(self, lineages: Sequence[Lineage], leaves: Sequence[Any]) -> Arrival:
@@ -133,7 +136,12 @@ class Tracker:
         return self._calls - lineage.last_call - 2 * lineage.longest_pause
 
     def note_result(
-        self, arrival: Arrival, layout: Layout, leaves: Sequence[Any], returned: Sequence[Any]
+        self,
+        arrival: Arrival,
+        mark: Mark | None,
+        layout: Layout,
+        leaves: Sequence[Any],
+        returned: Sequence[Any],
     ) -> None:
         """`returned` is the new state, as the `layout` lists it."""
         lineage, sample, sampling = arrival.lineage, arrival.sample, self.sampling
@@ -142,13 +150,14 @@ class Tracker:
             given = [leaves[i] for i in layout.inputs]
             was_edited = arrival.is_known and not arrival.is_identical
             if arrival.is_retry or (was_edited and all(lineage.alive())):
-                forks.append(lineage.fork(with_sample=arrival.is_retry))
+                forks.append(lineage.fork(mark, with_sample=arrival.is_retry))
             if not arrival.is_known and sampling != "never" and not (sample or layout.is_mutable):
                 sample = layout.sample(given)
         if arrival.is_known:
             lineage.is_established = True
             lineage.longest_pause = max(lineage.longest_pause, self._calls - lineage.last_call)
         lineage.was_edited, lineage.undone = not arrival.is_identical, None
+        lineage.advances, lineage.is_displaced = lineage.advances + (not arrival.is_retry), False
         lineage.since_scalar_edit = (
             0 if arrival.has_other_scalars else lineage.since_scalar_edit + 1
         )
@@ -183,9 +192,18 @@ class Tracker:
                 ):
                     room[lineage.is_established] -= 1
                     kept.append(lineage)
+                if lineage.parting and (not (x := lineage.origin()) or self._idle(x) > _IDLE):
+                    lineage.parting = None
                 if idle > _IDLE and lineage.run and not lineage.run.is_shared:
                     lineage.run.snapshots.forget_from(0)
             self._lineages = kept
+
+
+def _undone_origin(fork: Lineage) -> Lineage | None:
+    """The fork's origin, if that has been rolled back for a failure from before they parted."""
+    if fork.parting is None or (origin := fork.origin()) is None or origin.undone is None:
+        return None
+    return origin if origin.undone.update_count < fork.parting.mark.update_count else None
 
 
 def _arrival(

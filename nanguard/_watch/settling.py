@@ -18,6 +18,7 @@ from nanguard._options import Options
 from nanguard._runners import fitting
 from nanguard._runners.call import Call
 from nanguard._runners.fused_call import FusedCall
+from nanguard._runs.lineage import Undone
 from nanguard._runs.recovery import Recovery
 from nanguard._runs.registry import Registry
 from nanguard._trouble import Contained
@@ -152,6 +153,8 @@ class Settler:
         options, newest = fitting.fitted(self.options, call.roles), turn.call if turn else None
         if turn and newest and newest.visit.lineage is call.visit.lineage:
             turn.failed = call, failure.recover
+            if newest is not call and (mark := newest.visit.mark):  # its edits came too late
+                mark.run.snapshots.kept = mark.snapshots
         if options.stops:
             call.release_result()
             for later in self._drop_later_calls(call):
@@ -185,9 +188,11 @@ class Settler:
     def _restore(self, call: Call, recovering: Recovery, newest: Call | None) -> Outcome:
         if self.options.on_error == "skip":
             return recovering.skip()
+        if recovering.is_spike and call.visit.lineage.is_displaced:  # its result has been dropped
+            return Outcome("go on")
         outcome, unread = recovering.roll_back(newest), self._backlog.of(call.thread)
-        if newest is not None and newest is not call:  # it may be an evaluation
-            call.visit.lineage.undone = newest.replaced
+        if newest is not None and newest.replaced:  # it may be an evaluation
+            call.visit.lineage.undone = Undone(newest.replaced, call.visit.update_count)
         if recovering.why_untested:
             message = f"{self.options.name} cannot be run again to test if it has diverged, so "
             message += "it goes back to a snapshot only at its third failure in a row: "

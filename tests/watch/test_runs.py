@@ -466,3 +466,75 @@ def test_a_state_that_the_loop_keeps_resetting_keeps_its_limits_and_is_warned_of
 
     assert failure(train).report.step == 102
     assert [x["kind"] for x in named(events, "warning") if x["kind"] != "waiting"] == ["restarts"]
+
+
+def with_a_rate(state, batch, scale):
+    new, loss = runs.step(state, batch, state["rate"] * scale)
+    return state | new, loss
+
+
+def _averaged(state, average):
+    return copied(state) | {"w": jnp.copy(average)}
+
+
+@pytest.mark.parametrize(
+    "evaluated",
+    [lambda s, _: copied(s), lambda s, _: copied(s) | {"rate": s["rate"] * 0}, _averaged],
+    ids=["a copy", "an edited copy", "an average"],
+)
+@pytest.mark.parametrize(
+    ("when", "batches"), [([64], 1), ([80], 12), ([100], 1), ([100], 8), (range(120), 1)], ids=str
+)
+@lags
+def test_an_evaluation_that_the_loop_drops_changes_no_rollback(evaluated, when, batches, lag):
+    def train(when):
+        jitted = jax.jit(with_a_rate, donate_argnums=0)
+        step = nanguard.watch(
+            jitted, on_error="rollback", spikes="return[1]", lag=lag, diagnose_timeout=0
+        )
+        state, average = runs.new_state() | {"rate": jnp.full((), 0.05, "float32")}, jnp.zeros(4)
+        for number in range(110):
+            state, _ = step(state, runs.batch(number), 800.0 if number == 100 else 1.0)
+            average = (average + state["w"]) / 2 if number < 100 else average
+            for own in range(batches * (number in when)):
+                step(evaluated(state, average), runs.batch(1000 + own), 0.0)
+        nanguard.sync()
+        return state
+
+    state = train(when)
+    assert state["rate"] == np.float32(0.05) and 71 <= state["count"] <= 72
+    assert runs.loss_of(state, runs.batch(0)) < 0.02
+
+
+def test_a_rollback_in_an_evaluation_of_the_state_itself_reaches_the_loop(events):
+    step = rolling_back("jit")
+    state = runs.train(step, 101, hot=[100])
+    step(state, runs.batch(0), 0.0)
+    assert step(state, runs.batch(1), runs.CALM)[0]["count"] == 64 and len(rollbacks(events)) == 1
+
+
+def test_a_short_trial_before_the_real_run_does_not_widen_its_limits(events):
+    step = rolling_back("jit")
+    runs.train(step, 20)
+    runs.train(step, 200, state=runs.new_state(), scaled={190: [0]}, by=20.0)
+    assert rollbacks(events) == [(210, 210)]
+
+
+def test_weights_that_the_loop_clips_after_a_burst_are_still_rolled_back(events):
+    step, state = rolling_back("jit"), runs.new_state()
+    for number in range(104):
+        state, _ = step(state, runs.batch(number), 4000.0 if number == 100 else runs.CALM)
+        state = state | {"w": state["w"].clip(-20, 20)}
+    assert rollbacks(events) == [(101, 64)]
+
+
+@pytest.mark.parametrize("dtype", [bool, "int8", "float32"])
+def test_a_rollback_does_not_undo_an_edit_of_a_mask(dtype):
+    def masked(state, batch, rate):
+        return state | runs.step(state, batch, rate)[0], runs.loss_of(state, batch)
+
+    step = nanguard.watch(jax.jit(masked), on_error="rollback", spikes="return[1]")
+    state = runs.train(step, 80, state=runs.new_state() | {"mask": jnp.ones(4, dtype)})
+    state["mask"] = state["mask"].at[0].set(False)
+    state = runs.train(step, 22, state=state, hot=[20])
+    assert state["mask"].tolist() == [0, 1, 1, 1] and state["count"] < 100
