@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard._arrays import naming, screening
+from nanguard._arrays import naming, reductions, screening
 from nanguard._arrays.predicates import as_array, in_device_memory, is_inexact, is_one_number
 from nanguard._errors import UsageError
 
@@ -137,7 +137,7 @@ def screen_in_place(
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _screen_and_attach(leaves: Any, checks: Any, scalars: Scalars, values: Any, limits: Any) -> Any:
-    return attach(screening.screen(leaves, checks), scalars, values, limits)
+    return attach(reductions.screen(leaves, checks), scalars, values, limits)
 
 
 def first_spike(scalars: Scalars, screen: np.ndarray, limits: Limits) -> Spike:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from nanguard._arrays import screening
+from nanguard._arrays import reductions, screening
 from nanguard._arrays.predicates import is_inexact
 from nanguard._program.boundaries import Boundary
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
@@ -90,7 +90,7 @@ class _Prober(Interpreter):
         if var not in self.positions:
             return x
         if x.tag is None:
-            failed = screening.fails(x.value, self.selection.allow_inf is True)
+            failed = reductions.fails(x.value, self.selection.allow_inf is True)
         else:
             severity = 2 * jnp.isnan(x.value).astype(jnp.int32) + jnp.isinf(x.value)
             worst, written = severity.max(initial=0), jnp.any(x.tag)

@@ -11,7 +11,7 @@ from jax.tree_util import PyTreeDef
 
 from nanguard._arrays import naming, scalars, screening
 from nanguard._options import Options
-from nanguard._program import boundaries, build, ir, probes
+from nanguard._program import boundaries, build, ir, probes, tails
 from nanguard._program.trace import Trace, holds
 from nanguard._roles import Roles
 from nanguard._runners import fitting, skipping
@@ -76,7 +76,7 @@ class GuardedProgram:
             program, self._options.at, paths, selection, self._options.on_no_match
         )
         count = len(program.outputs)
-        inside = skipping.tail_of(program, range(count))[0].inputs if self._skips else []
+        inside = tails.tail_of(program, range(count))[0].inputs if self._skips else []
         wider = dataclasses.replace(program, outputs=[*program.outputs, *inside])
         values, first, _ = probes.run(wider, found, self._given.leaves, paths, selection)
         if found:
@@ -90,7 +90,7 @@ class GuardedProgram:
         tail, in_tail = ir.Program([], [], []), list[int]()
         if self._program is not None and self._donates:
             results = [i for i in skip.held_back if i < len(self._program.outputs)]
-            tail, in_tail = skipping.tail_of(self._program, results)
+            tail, in_tail = tails.tail_of(self._program, results)
         failed = screening.is_tripped(screen := self._screen(limits, unstored=in_tail))
         chosen = {}
         if in_tail:

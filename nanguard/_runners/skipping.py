@@ -5,9 +5,8 @@ Choosing between the old state and the new needs room for both. But most of an o
 step computes the tail twice: for the screen, without storing it, and then in place if that passed.
 """
 
-import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,14 +15,9 @@ from jax import lax
 
 from nanguard._compat import jaxprs
 from nanguard._program.interpreter import evaluate
-from nanguard._program.ir import Atom, Op, Program, Var
+from nanguard._program.ir import Program
 from nanguard._program.trace import Trace
 from nanguard._roles import Roles
-
-_ELEMENTWISE = frozenset(
-    """abs add add_any clamp convert_element_type copy div eq exp ge gt integer_pow le lt max min
-    mul ne neg pow rsqrt select_n sign sqrt square stop_gradient sub""".split()  # noqa: SIM905
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,62 +44,6 @@ def find(trace: Trace, roles: Roles, inputs: Sequence[Any], outputs: Sequence[An
         old={i: _placed_like(outputs[i], old[path]) for i, path in places},
         held_back={i: sources[pairs[path]] for i, path in places if pairs[path] in unmoved},
     )
-
-
-def tail_of(program: Program, wanted: Iterable[int]) -> tuple[Program, list[int]]:
-    """The tail of those outputs, and the ones that have any. It starts from values inside."""
-    roots, ends = _candidates(program)
-    positions = [i for i in wanted if program.outputs[i] in ends]
-    outputs = [program.outputs[i] for i in positions]
-    needed: dict[Atom, None] = dict.fromkeys(outputs)
-    ops: collections.deque[Op] = collections.deque()
-    for op in reversed(program.ops):
-        if op.outputs and op.outputs[0] in roots and op.outputs[0] in needed:
-            ops.appendleft(op)
-            needed |= dict.fromkeys(op.inputs)
-    inputs = [atom for atom in needed if isinstance(atom, Var) and atom not in roots]
-    return Program(inputs, list(ops), outputs), positions
-
-
-def _candidates(program: Program) -> tuple[dict[Atom, frozenset[Atom]], set[Atom]]:
-    """The values that a tail may hold, each with the large arrays that it comes from; and its ends.
-
-    An operation is taken in only if that makes no more large arrays wait for the screen.
-    """
-    arguments = set(program.inputs)
-    read_elsewhere = {x for op in program.ops if not _is_elementwise(op) for x in op.inputs}
-    roots: dict[Atom, frozenset[Atom]] = {}
-    # Run twice, XLA might pair other products and sums in these.
-    rounds_differently: set[Atom] = set()
-    for op in filter(_is_elementwise, program.ops):
-        variables, (result,) = [x for x in op.inputs if isinstance(x, Var)], op.outputs
-        if not result.aval.shape and any(x not in roots for x in variables):
-            continue  # of scalars it takes only constants, which XLA folds into their users
-        found = frozenset().union(*(roots.get(x, {x}) for x in variables if x.aval.shape))
-        is_of_state = not arguments.isdisjoint(found)
-        if is_of_state or len(found) <= 1:
-            roots[result] = found
-            if (is_of_state and result in read_elsewhere) or not rounds_differently.isdisjoint(
-                variables
-            ):
-                rounds_differently.add(result)
-        elif op.name in ("mul", "div"):
-            rounds_differently.add(result)
-    for op in reversed(program.ops):
-        if op.outputs and op.outputs[0] in rounds_differently:
-            rounds_differently.update(
-                x for x in op.inputs if not arguments.isdisjoint(roots.get(x, ()))
-            )
-    return roots, {x for x in roots if x.aval.shape} - rounds_differently
-
-
-def _is_elementwise(op: Op) -> bool:
-    is_fill = op.name == "broadcast_in_dim" and not op.inputs[0].aval.shape
-    if op.substitute is not None or not (is_fill or op.name in _ELEMENTWISE):
-        return False
-    # XLA rounds narrow floats only where it stores them, so a second run could give other bits.
-    types = [atom.aval.dtype for atom in (*op.inputs, *op.outputs)]
-    return all(t == jnp.bool_ or t.itemsize >= 4 for t in types)
 
 
 def run_unless(
