@@ -5,6 +5,7 @@ import pytest
 
 import nanguard
 from nanguard import _trouble
+from nanguard._compat import platforms
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("tests.helpers")
@@ -32,3 +33,9 @@ def events():
 def as_released(monkeypatch):
     """For tests that cause trouble on purpose: contain it, as users' runs do."""
     monkeypatch.setattr(_trouble, "reraise_bugs", False)
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """The CPU runs what a GPU would be given. JAX keeps that, so watch no shared function."""
+    monkeypatch.setattr(platforms, "is_for_cpu", lambda context: False)

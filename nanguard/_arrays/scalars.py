@@ -17,6 +17,7 @@ from nanguard._errors import UsageError
 MOST = 16
 
 _SPIKE, _NO_SPIKE = np.array([[screening.SPIKE, 0], [0, 0]], np.uint32)
+_BITS, _SUM_OF_FLOATS = np.arange(2, dtype=np.uint32)  # see `reductions.two_words`
 
 
 class Scalars(NamedTuple):
@@ -26,8 +27,18 @@ class Scalars(NamedTuple):
     dtype: Any = np.float32
     watched: int = 0
 
+    @property
+    def words(self) -> int:
+        """How many follow the screen's head. After wide values, one says how to read them."""
+        return len(self.paths) if self.dtype is np.float32 else 2 * len(self.paths) + 1
+
     def values(self, screen: np.ndarray | bytes) -> np.ndarray:
-        return np.frombuffer(screen, self.dtype, offset=screening.HEAD_BYTES)
+        if self.dtype is np.float32:
+            return np.frombuffer(screen, np.float32, offset=screening.HEAD_BYTES)
+        words = np.frombuffer(screen, np.uint32, offset=screening.HEAD_BYTES)
+        if words[-1] == _SUM_OF_FLOATS:
+            return words[:-1].view(np.float32).reshape(-1, 2).sum(axis=1, dtype=np.float64)
+        return words[:-1].view(np.float64)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +115,12 @@ def attach(screen: Any, scalars: Scalars, values: Sequence[Any], limits: Any, xp
     if scalars.watched:
         has_spike = _are_spikes(row[: scalars.watched], limits, xp).any()
         screen = screen | xp.where(has_spike, _SPIKE, _NO_SPIKE)
-    return xp.concatenate([screen, row.view(np.uint32)])
+    if scalars.dtype is np.float32:
+        return xp.concatenate([screen, row.view(np.uint32)])
+    if xp is np:
+        return np.concatenate([screen, row.view(np.uint32), np.array([_BITS])])
+    form = lax.platform_dependent(tpu=lambda: _SUM_OF_FLOATS, default=lambda: _BITS)
+    return jnp.concatenate([screen, jnp.stack(reductions.two_words(row), 1).ravel(), form[None]])
 
 
 def screen_in_place(

@@ -40,7 +40,7 @@ class Selection:
     allow_inf: bool | Sequence[str] = False
 
     def checks(self, path: str | None, leaf: Any) -> bool:
-        if path is None or not is_inexact(leaf) or _is_unreduced(leaf):
+        if path is None or not is_inexact(leaf) or is_unreduced(leaf):
             return False
         return not naming.matches(path, self.ignore)
 
@@ -52,12 +52,10 @@ class Selection:
     def select(self, leaves: Iterable[tuple[Any, Any]]) -> naming.NamedLeaves:
         return [(path, leaf) for path, leaf in leaves if self.checks(path, leaf)]
 
-    def screen(self, leaves: Iterable[tuple[Any, Any]], *, barrier: bool = True) -> jax.Array:
+    def screen(self, leaves: Iterable[tuple[Any, Any]]) -> jax.Array:
         """Leaves that are not checked count towards the checksum alone."""
-        named = [(path, leaf) for path, leaf in leaves if not _is_unreduced(leaf)]
-        return reductions.screen(
-            [x for _, x in named], [self.check_for(*leaf) for leaf in named], barrier
-        )
+        named = [(path, leaf) for path, leaf in leaves if not is_unreduced(leaf)]
+        return reductions.screen([x for _, x in named], [self.check_for(*leaf) for leaf in named])
 
     def passes(self, leaves: Iterable[tuple[Any, Any]]) -> bool:
         return passes(self.screen_in_place(self.select(leaves)))
@@ -110,7 +108,7 @@ def for_own_program() -> Iterator[None]:
         yield
 
 
-def _is_unreduced(leaf: Any) -> bool:
+def is_unreduced(leaf: Any) -> bool:
     """Such an array is a sum that has not been taken yet, so it has no elements to check."""
     sharding = getattr(getattr(leaf, "aval", leaf), "sharding", None)
     return bool(getattr(getattr(sharding, "spec", None), "unreduced", None))

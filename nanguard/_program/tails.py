@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from nanguard._program.ir import Atom, Op, Program, Var
 
+_MOST_IN_A_KERNEL = 8
 _ELEMENTWISE = frozenset(
     """abs add add_any clamp convert_element_type copy div eq exp ge gt integer_pow le lt max min
     mul ne neg pow rsqrt select_n sign sqrt square stop_gradient sub""".split()  # noqa: SIM905
@@ -26,6 +27,33 @@ def tail_of(program: Program, wanted: Iterable[int]) -> tuple[Program, list[int]
             needed |= dict.fromkeys(op.inputs)
     inputs = [atom for atom in needed if isinstance(atom, Var) and atom not in roots]
     return Program(inputs, list(ops), outputs), positions
+
+
+def updates(tail: Program, positions: list[int]) -> list[list[int]]:
+    """The `positions` of its outputs, in the groups that XLA computes in one kernel each.
+
+    Those are the ones of one type that share an array, such as a weight and its moments.
+    """
+    leaders: dict[Atom, Atom] = {}
+
+    def leader(atom: Atom) -> Atom:
+        while (above := leaders.get(atom, atom)) is not atom:
+            atom = above
+        return atom
+
+    for op in tail.ops:
+        (result,) = op.outputs
+        for x in op.inputs:
+            if isinstance(x, Var) and x.aval.shape and x.aval.shape == result.aval.shape:
+                leaders[leader(x)] = leader(result)
+    groups: dict[object, list[int]] = {}
+    for i, x in zip(positions, tail.outputs, strict=True):
+        groups.setdefault((leader(x), x.aval), []).append(i)
+    return [
+        group[start : start + _MOST_IN_A_KERNEL]
+        for group in groups.values()
+        for start in range(0, len(group), _MOST_IN_A_KERNEL)
+    ]
 
 
 def _candidates(program: Program) -> tuple[dict[Atom, frozenset[Atom]], set[Atom]]:

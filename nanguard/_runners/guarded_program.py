@@ -6,16 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
-from nanguard._arrays import naming, scalars, screening
+from nanguard._arrays import naming, reductions, scalars, screening
 from nanguard._options import Options
 from nanguard._program import boundaries, build, ir, probes, tails
 from nanguard._program.trace import Trace, holds
 from nanguard._roles import Roles
 from nanguard._runners import fitting, skipping
 from nanguard._runners.signature import Flat
+from nanguard._runners.step_screen import StepScreen
 
 
 class GuardedProgram:
@@ -91,7 +92,8 @@ class GuardedProgram:
         if self._program is not None and self._donates:
             results = [i for i in skip.held_back if i < len(self._program.outputs)]
             tail, in_tail = tails.tail_of(self._program, results)
-        failed = screening.is_tripped(screen := self._screen(limits, unstored=in_tail))
+        screen = self._screen(limits, unstored=tails.updates(tail, in_tail))
+        failed = screening.is_tripped(screen)
         chosen = {}
         if in_tail:
             operands = [self._tail_values[var] for var in tail.inputs]
@@ -117,20 +119,23 @@ class GuardedProgram:
             return None
         return skipping.find(self.trace, self.roles, self._inputs, self.outputs)
 
-    def _screen(self, limits: jax.Array | None, unstored: list[int]) -> jax.Array:
-        selection, outputs = self._options.selection, dict(enumerate(self.outputs))
-        stored = outputs.keys() - set(unstored)
-        if unstored:
-            outputs |= lax.optimization_barrier({i: outputs[i] for i in sorted(stored)})
-        named = self.trace.visible(list(outputs.values()))
+    def _screen(self, limits: jax.Array | None, unstored: reductions.Updates) -> jax.Array:
+        selection, named = self._options.selection, self.visible_outputs()
         may_rewind = self._options.lag or self._donates  # then the checksum must cover all
-        screen = selection.screen(
-            named if may_rewind else selection.select(named), barrier=not unstored
-        )
+        checks = {
+            i: selection.check_for(path, x)
+            for i, (path, x) in enumerate(zip(self.trace.output_paths, self.outputs, strict=True))
+            if path is not None and not screening.is_unreduced(x)
+            if may_rewind or selection.checks(path, x)
+        }
+        self.scalars, _ = scalars.choose(named, selection, self._options.spikes)
+        carried_at = list(map(self.trace.output_paths.index, self.scalars.paths))
+        own = StepScreen(self.trace.jaxpr, checks, self.scalars, carried_at, unstored)
+        screen = own.of(self.outputs, limits)
         if self.boundaries:
-            screen |= jnp.where(self.extras["boundary"] == probes.NONE_FAILED, 0, screening.TRIPPED)
-        self.scalars, values = scalars.choose(named, selection, self._options.spikes)
-        return scalars.attach(screen, self.scalars, values, limits)
+            tripped = np.pad(screening.TRIPPED, (0, self.scalars.words))
+            screen |= jnp.where(self.extras["boundary"] == probes.NONE_FAILED, 0, tripped)
+        return screen
 
     def _other_donated_inputs(self, skip: skipping.Skip) -> dict[int, Any]:
         """Those that a skip does not hand back, such as a PRNG key. Diagnosis needs them too."""

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nanguard._compat import jaxprs
+from nanguard._compat import jaxprs, platforms
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Program
 from nanguard._program.trace import Trace
@@ -46,36 +46,40 @@ def find(trace: Trace, roles: Roles, inputs: Sequence[Any], outputs: Sequence[An
     )
 
 
-def run_unless(
-    failed: jax.Array, tail: Program, operands: Sequence[Any], old: Sequence[Any]
-) -> list[Any]:
+def run_unless(failed: jax.Array, tail: Program, operands: list[Any], old: list[Any]) -> list[Any]:
     """The tail's outputs; or if the step failed, the `old` values."""
 
-    def selecting() -> list[Any]:
+    def selecting(failed: jax.Array, old: list[Any], operands: list[Any]) -> list[Any]:
         # Or XLA would see that it has computed the tail already, and store that.
         flag, again = lax.optimization_barrier((failed, operands))
-        return [choose(flag, *pair) for pair in zip(old, evaluate(tail, again), strict=True)]
+        return _selecting(flag, old, evaluate(tail, again))
 
-    def branching() -> list[Any]:
-        return lax.cond(failed, lambda: list(old), lambda: evaluate(tail, operands))
+    def branching(failed: jax.Array, old: list[Any], operands: list[Any]) -> list[Any]:
+        return lax.cond(failed, lambda: old, lambda: evaluate(tail, operands))
 
     # On an accelerator the host would wait for a branch. On CPU a select is not done in place.
-    return lax.platform_dependent(cpu=branching, default=selecting)
+    types = [x.aval for x in tail.outputs]
+    return platforms.at_lowering(  # type: ignore[no-any-return]
+        failed, old, operands, like=types, cpu=branching, default=selecting
+    )
 
 
-def overwrite_if(failed: jax.Array, old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+def overwrite_if(failed: jax.Array, old: list[Any], new: list[Any]) -> list[Any]:
     """For a step that does not donate, and so has room for both."""
+    types = list(map(jax.typeof, new))
+    if any(x.memory_space != jax.memory.Space.Device for x in types):
+        return _selecting(failed, old, new)
+    return platforms.at_lowering(failed, old, new, like=types, cpu=_looping, default=_selecting)  # type: ignore[no-any-return]
 
-    def looping() -> list[Any]:  # runs once or never, and unlike a branch copies nothing if never
-        done = jnp.asarray(False), list(old)
-        return lax.while_loop(lambda carry: carry[0], lambda _: done, (failed, list(new)))[1]
 
-    def selecting() -> list[Any]:
-        return [choose(failed, *pair) for pair in zip(old, new, strict=True)]
+def _looping(failed: jax.Array, old: list[Any], new: list[Any]) -> list[Any]:
+    """Runs once or never, and unlike a branch copies nothing if never."""
+    done = jnp.asarray(False), old
+    return lax.while_loop(lambda carry: carry[0], lambda _: done, (failed, new))[1]
 
-    if any(jax.typeof(x).memory_space != jax.memory.Space.Device for x in new):
-        return selecting()
-    return lax.platform_dependent(cpu=looping, default=selecting)
+
+def _selecting(failed: jax.Array, old: list[Any], new: list[Any]) -> list[Any]:
+    return [choose(failed, *pair) for pair in zip(old, new, strict=True)]
 
 
 def choose(failed: jax.Array, old: Any, new: Any) -> Any:

@@ -208,8 +208,7 @@ def test_a_plain_step_waits_and_says_so(events):
 
 
 @donation
-def test_the_choice_that_accelerators_use(donate, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+def test_the_choice_that_accelerators_use(donate, as_on_an_accelerator):
     bare = jax.jit(lambda state, x: add(state, x), donate_argnums=donate)
     step = nanguard.watch(bare, on_error="skip", lag=1)
     assert_same_bits(step(step(zeros(), GOOD)[0], BAD)[0], bare(zeros(), GOOD)[0])
