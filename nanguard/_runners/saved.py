@@ -1,5 +1,8 @@
 """A copy of one argument leaf, which nothing that the caller does later can change."""
 
+import collections
+import os
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +13,7 @@ import numpy as np
 from nanguard._arrays.predicates import copy_of, is_deleted, is_key, is_on_device, raw
 from nanguard._compat import jaxprs
 from nanguard._errors import CannotReplay
+from nanguard._trouble import Contained
 
 GONE = "the inputs were donated, and are gone. Pass keep_inputs=True to keep a copy"
 OVERWRITTEN = "what a Ref held before the call is gone. watch(..., keep_inputs=True) keeps a copy"
@@ -104,7 +108,40 @@ def _host_copy(shard: Any) -> jax.Array | np.ndarray:
         with jax.transfer_guard_device_to_host("allow"):
             return np.array(shard)
     (device,) = shard.sharding.device_set
-    return jax.device_put(shard, _memory_of(device, "pinned_host"), may_alias=False)
+    with Contained(expected=jax.errors.JaxRuntimeError):  # others may have used up the pool
+        pinned = jax.device_put(shard, _memory_of(device, "pinned_host"), may_alias=False)
+        if _pinned_pool.keeps(pinned):
+            return pinned
+        shard = pinned  # to read the original would leave a second copy in its cache
+    with jax.transfer_guard_device_to_host("allow"):
+        return np.array(shard)
+
+
+class _PinnedPool:
+    """A copy to pinned memory does not wait. But XLA caps that memory, and offloading needs it."""
+
+    def __init__(self) -> None:
+        self._freed = collections.deque[int]()  # a finalizer may run anywhere, so takes no lock
+        self._used, self._lock = 0, threading.Lock()
+
+    def keeps(self, array: jax.Array) -> bool:
+        """Whether it fits in nanguard's share, which it then takes up for as long as it lives."""
+        with self._lock:
+            while self._freed:
+                self._used -= self._freed.popleft()
+            if self._used + (size := array.nbytes) > _pinned_share():
+                return False
+            self._used += size
+        weakref.finalize(array, self._freed.append, size).atexit = False
+        return True
+
+
+def _pinned_share() -> float:
+    """In bytes: a quarter of the pool."""
+    return float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB") or 64) * 2**30 / 4
+
+
+_pinned_pool = _PinnedPool()
 
 
 def _on_cpu(array: Any) -> bool:
