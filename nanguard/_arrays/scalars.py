@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,13 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays import naming, reductions, screening
-from nanguard._arrays.predicates import as_array, in_device_memory, is_inexact, is_one_number
+from nanguard._arrays.predicates import (
+    as_array,
+    in_device_memory,
+    is_inexact,
+    is_on_device,
+    is_one_number,
+)
 from nanguard._errors import UsageError
 
 MOST = 16
@@ -53,9 +59,39 @@ class Limits:
         with np.errstate(over="ignore"):
             return np.array([*self.highest, *[np.inf] * MOST][:MOST], np.float32)
 
+    def beside(self, leaves: Iterable[Any]) -> jax.Array:
+        """On the devices of a program that takes these leaves, so that jit moves nothing."""
+        place = _place_of_program(leaves) if _has_several_devices() else None
+        if (placed := self._placed.get(place)) is None:
+            with jax.transfer_guard_host_to_device("allow"):
+                placed = self._placed[place] = (
+                    jax.make_array_from_callback((MOST,), place, self.on_host.__getitem__)
+                    if place  # `device_put` would compare them across processes, and wait
+                    else jax.device_put(self.on_host)
+                )
+        return placed
+
     @functools.cached_property
-    def on_device(self) -> jax.Array:
-        return jax.device_put(self.on_host)
+    def _placed(self) -> dict[jax.sharding.Sharding | None, jax.Array]:
+        return {}
+
+
+@functools.cache
+def _has_several_devices() -> bool:
+    return jax.device_count() > 1
+
+
+def _place_of_program(leaves: Iterable[Any]) -> jax.sharding.Sharding | None:
+    first = next((x for x in leaves if is_on_device(x) and x.committed), None)
+    return None if first is None else _replicated(first.sharding)
+
+
+@functools.lru_cache(maxsize=64)
+def _replicated(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding | None:
+    if isinstance(sharding, jax.NamedSharding):
+        return jax.NamedSharding(sharding.mesh, jax.P())
+    device, *others = sharding.device_set
+    return None if others else jax.sharding.make_single_device_sharding(device)
 
 
 class Spike(NamedTuple):
@@ -146,7 +182,7 @@ def screen_in_place(
         return [first, *selection.screen_in_place(leaves)], scalars
     checks = tuple(selection.check_for(*leaf) for leaf in beside)
     with screening.for_own_program():
-        bounds = limits.on_device if scalars.watched else None
+        bounds = limits.beside(values) if scalars.watched else None
         first = _screen_and_attach([x for _, x in beside], checks, scalars, values, bounds)
     return [first, *selection.screen_in_place(elsewhere)], scalars
 

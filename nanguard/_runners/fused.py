@@ -11,6 +11,7 @@ from jax.tree_util import tree_leaves
 
 from nanguard import _frameworks
 from nanguard._arrays import screening
+from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits
 from nanguard._compat import jits
 from nanguard._errors import Inputs, UsageError
@@ -91,23 +92,30 @@ class FusedRunner:
         leaves = flat.leaves if flat else tree_leaves(self.signature.traced(args, kwargs))
         limits = caller.enter(leaves, donates=self.signature.donates)
         if self._takes_limits:
-            args = (limits.on_device, *args)
+            args = (limits.beside(leaves), *args)
         try:
             if self._dumps:
                 dump.if_new(self.compiled, self.fusion, self.signature, (args, kwargs))
             outputs = self.compiled(*args, **kwargs)
         except Exception as error:
             suspect, self.fusion.may_be_at_fault = self.fusion.may_be_at_fault, False
-            is_users = isinstance(
-                error, UsageError | FloatingPointError | jax.errors.JaxRuntimeError
-            )
-            if suspect and not (is_users or is_interrupt(error)):
+            if suspect and not is_interrupt(error) and self._may_be_ours(error, args, kwargs):
                 raise CannotFuse(brief(error)) from error
             raise
         self.fusion.may_be_at_fault = False
         call = FusedCall(self, arguments, outer, flat, entry, *outputs)
         call.limits = limits
         return call
+
+    def _may_be_ours(self, error: Exception, args: Any, kwargs: Any) -> bool:
+        """XLA's errors from a compilation and from a run look alike, so this compiles again."""
+        if not isinstance(error, jax.errors.JaxRuntimeError):
+            return not isinstance(error, UsageError | FloatingPointError)
+        with Contained(expected=Exception) as compiling:
+            self.compiled.lower(*args, **kwargs).compile()
+        return compiling.reason is not None and not any(
+            map(is_deleted, tree_leaves((args, kwargs)))
+        )
 
     def _record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -126,11 +134,12 @@ class FusedRunner:
         with Contained("cannot run a step again, so will copy what it donates before each call"):
             prints = build.acts_outside if plan.acts_outside else None
             takes_limits = self._takes_limits
-            args = (limits.on_device, *arguments[0]) if takes_limits else arguments[0]
+            bounds = [limits.beside(tree_leaves(arguments))] if takes_limits else []
+            args = (*bounds, *arguments[0])
             program = jits.program_of(self.compiled, args, arguments[1], without=prints)
 
             def rerun(limits: Limits, leaves: list[Any]) -> tuple[list[Any], list[jax.Array]]:
-                leaves = [limits.on_device, *leaves] if takes_limits else leaves
+                leaves = [limits.beside(leaves), *leaves] if takes_limits else leaves
                 result, (_, screen, _) = program(leaves)
                 return jax.tree.leaves(result), [screen]
 

@@ -4,12 +4,58 @@ import gc
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pytest
 
+import nanguard
 from nanguard._runners import saved
+from nanguard._runners.step_screen import StepScreen
 from tests.helpers import (
+    BAD,
     GOOD,
+    assert_blames_culprit,
     assert_same_bits,
+    failure,
+    logarithm,
+    mesh,
+    named,
 )
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+def test_a_guard_that_xla_cannot_compile_falls_back_and_says_so(donate, monkeypatch, events):
+    unknown = jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((2,), np.uint32))
+    monkeypatch.setattr(StepScreen, "_on_cpu", lambda *_: unknown())
+    step = nanguard.watch(jax.jit(lambda x: logarithm(x), donate_argnums=donate))
+    assert_same_bits(step(jnp.array(GOOD)), jax.jit(logarithm)(GOOD))
+    (warning,) = named(events, "warning")
+    assert warning["kind"] == "not_fused" and "no_such_kernel" in warning["message"]
+    assert_blames_culprit(failure(step, jnp.array(BAD)).report)
+
+
+def test_a_step_that_fails_as_it_runs_is_not_run_twice(events):
+    calls = []
+
+    def broken(x):
+        calls.append(x)
+        raise OSError("the disk is full")
+
+    step = nanguard.watch(jax.jit(lambda x: jax.pure_callback(broken, x, x)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="the disk is full"):
+        step(GOOD)
+    assert len(calls) == 1 and not named(events, "warning")
+
+
+@pytest.mark.parametrize("place", ["sharded", "another device"])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: jax.jit(f).__call__], ids=["jit", "plain"])
+def test_the_limits_for_spikes_make_no_implicit_transfer(place, wrap):
+    where = jax.NamedSharding(mesh(), jax.P("data")) if place == "sharded" else jax.devices()[2]
+    step = nanguard.watch(wrap(lambda w: w.mean()), spikes="return")
+    w, large = jax.device_put((GOOD, 100 * GOOD), where)
+    with jax.transfer_guard("disallow"):
+        for _ in range(40):
+            step(w)
+        assert failure(step, large).report.verdict == "spike"
 
 
 def pinned_bytes():
