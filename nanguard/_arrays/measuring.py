@@ -72,8 +72,9 @@ def unscale(value: float, exponent: int) -> float:
 
 def _cheaper_on_host(block: jax.Array) -> bool:
     """numpy reads host memory in place and in chunks, with nothing to compile."""
-    is_pinned = block.sharding.memory_kind == "pinned_host"
-    return is_pinned or next(iter(block.devices())).platform == "cpu"
+    platform = next(iter(block.devices())).platform
+    has_no_bits = platform == "tpu" and block.dtype == np.float64  # see `reductions.two_words`
+    return block.sharding.memory_kind == "pinned_host" or platform == "cpu" or has_no_bits
 
 
 def _classify(xp: Any, parts: list[Any]) -> tuple[Any, Any, Any]:
@@ -124,7 +125,7 @@ def _of_device_block(block: jax.Array) -> Moments:
 
 @jax.jit
 def _device_kernel(block: jax.Array) -> tuple[Any, ...]:
-    """Works on the bits, because devices read subnormal numbers as zero."""
+    """Works on the bits, because some devices read subnormal numbers as zero."""
     parts = [block.real, block.imag] if block.dtype.kind == "c" else [_widen(block)]
     nan, posinf, finite = _classify(jnp, parts)
     count = finite.sum(dtype=jnp.uint32)

@@ -18,7 +18,7 @@ def _each(names: str, test: _Test) -> dict[str, _Test]:
     return dict.fromkeys(names.split(), test)
 
 
-# Each test takes the operands of one element, with subnormals read as 0.
+# Each test takes the operands of one element, with subnormals as the device reads them.
 _POLES = {
     **_each("div rem", lambda x, y: y == 0),
     **_each("log log2 rsqrt reciprocal integer_pow", lambda x: x == 0),

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard._compat import platforms
 from nanguard._diagnosis import derivatives, nan_decisions, origin, trail, wraps
 from nanguard._diagnosis.lineage import Chain, Element, ElementOp, Lineage
 from nanguard._diagnosis.passes import Birth
@@ -219,6 +220,9 @@ class Evidence:
         return self._comparison(feeder) if is_logic and feeder else None
 
     def is_zero(self, value: Any) -> bool:
-        """Subnormals count, as XLA flushes them."""
-        is_wide = jnp.finfo(self.dtype).bits > 32
-        return bool(abs(value) < np.finfo(np.float64 if is_wide else np.float32).tiny)
+        """Subnormals count, where XLA flushes them."""
+        dtype: Any = np.dtype(np.float64 if jnp.finfo(self.dtype).bits > 32 else np.float32)
+        is_tiny = abs(value) < np.finfo(dtype).tiny
+        return bool(
+            value == 0 or (is_tiny and platforms.flushes_subnormals(platforms.of_replay(), dtype))
+        )

@@ -12,7 +12,7 @@ from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_discrete
 from nanguard._arrays.scalars import Spike
 from nanguard._arrays.screening import undisturbed
-from nanguard._compat import jits
+from nanguard._compat import jits, platforms
 from nanguard._diagnosis import (
     divergence,
     exhibits,
@@ -54,7 +54,7 @@ def undiagnosed(failure: Failure, past: Past, reason: str | None) -> Report:
             "jax": jax.__version__,
             "jaxlib": jaxlib.__version__,
             "nanguard": __version__,
-            "backend": jax.default_backend(),
+            "backend": platforms.backend_of(platforms.of_step()),
             "process_index": jax.process_index(),
         },
     )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_discrete, is_in_host_memory, is_inexact
-from nanguard._compat import jaxprs, jits
+from nanguard._compat import jaxprs, jits, platforms
 from nanguard._diagnosis import rules, shortcuts, tagger, tags
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Op, Var
@@ -166,7 +166,7 @@ def _function(op: Op) -> _Function:
     except TypeError:
         key = op.outputs[0], op.substitute
     unknown: list[Atom] = [Var(atom.aval) for atom in op.inputs]  # or constants would stay alive
-    is_on_cpu = jax.default_backend() == "cpu"
+    is_on_cpu = platforms.of_replay() == "cpu"
     return _Function(key, is_small and is_on_cpu, dataclasses.replace(op, inputs=unknown))
 
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard._compat import platforms
 from nanguard._inline import pending
 from nanguard._inline.check import Check, Lanes, Received
 
@@ -17,12 +18,14 @@ _WAIT_FOR_DEVICES = 2.0  # seconds
 _one_at_a_time = threading.Lock()
 
 
-def receiver(check: Check, lanes: Lanes, devices: int, in_shard_map: bool) -> Callable[..., None]:
+def receiver(
+    check: Check, lanes: Lanes, platform: str, devices: int, in_shard_map: bool
+) -> Callable[..., None]:
     if devices == 1:
-        return _Receiver(check, lanes)
+        return _Receiver(check, lanes, platform)
     if in_shard_map:
-        return _OneShard(check, lanes)
-    return _AllShards(check, lanes, min(devices, jax.local_device_count()))
+        return _OneShard(check, lanes, platform)
+    return _AllShards(check, lanes, platform, min(devices, jax.local_device_count()))
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,17 +34,22 @@ class _Receiver:
 
     check: Check
     lanes: Lanes
+    platform: str
 
     def __call__(self, *operands: Any) -> None:
         self.stop(self.report(self.receive(operands), stops=True))
 
     def receive(self, operands: Sequence[Any]) -> Received:
         # The program's own buffers are gone once the callback returns.
-        return self.check.receive(self.lanes, [jnp.asarray(np.array(x)) for x in operands])
+        received = self.check.receive(self.lanes, [jnp.asarray(np.array(x)) for x in operands])
+        if self.platform == "cpu":
+            return received
+        return _living(received, platforms.backend_of(self.platform))  # not where JAX has put them
 
     def report(self, received: Received, *, stops: bool) -> pending.Unraised | None:
         try:
-            self.check.on_failure(received)
+            with platforms.failed_on(self.platform, in_callback=True):
+                self.check.on_failure(received)
         except Exception as error:
             pending.unraised.append(unraised := pending.Unraised(error, self.check, stops))
             return unraised
@@ -89,5 +97,9 @@ class _AllShards(_Receiver):
 
 
 def _of_one_device(received: Received) -> Received:
-    arrays = tuple(dataclasses.replace(a, residency="one device's shard") for a in received.arrays)
-    return dataclasses.replace(received, arrays=arrays, lane="", is_whole=False)
+    return dataclasses.replace(_living(received, "one device's shard"), lane="", is_whole=False)
+
+
+def _living(received: Received, residency: str) -> Received:
+    arrays = tuple(dataclasses.replace(a, residency=residency) for a in received.arrays)
+    return dataclasses.replace(received, arrays=arrays)

@@ -17,7 +17,7 @@ from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from nanguard._compat import effects
+from nanguard._compat import effects, platforms
 from nanguard._errors import UsageError
 from nanguard._inline import enclosure, host, pending
 from nanguard._inline.check import Check, Lanes
@@ -110,7 +110,10 @@ def _lower_to_callback(
     context: mlir.LoweringRuleContext, *operands: Any, check: Check, lanes: Lanes
 ) -> Any:
     devices, in_shard_map = effects.lowering_devices(context)
-    receiver = host.receiver(check, lanes, devices, in_shard_map)
+    receiver = host.receiver(
+        check, lanes, context.module_context.platforms[0], devices, in_shard_map
+    )
+    platforms.make_sure_of_a_cpu()
     pending.expect_callbacks()
 
     def call_host_on_failure(*operands: jax.Array) -> list[Any]:

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
-from nanguard._compat import jaxprs, jits
+from nanguard._compat import jaxprs, jits, platforms
 from nanguard._errors import CannotReplay
 from nanguard._frameworks import equinox
 from nanguard._program import idioms, phases
@@ -169,8 +169,8 @@ class _Builder:
                     body_consts=params["body_nconsts"],
                     carried=len(outputs),
                 )
-            case "cond" if "branches_platforms" in params:  # only one of them can be compiled
-                return Branch(**common, branches=[self.program(_for_this_platform(params), site)])
+            case "cond" if self.replay and "branches_platforms" in params:
+                return Branch(**common, branches=[self.program(_branch_that_ran(params), site)])
             case "cond":
                 branches = [self.program(branch, site) for branch in params["branches"]]
                 return Branch(**common, branches=branches)
@@ -264,11 +264,9 @@ def _cast_and_multiply(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return jaxprs.bind(eqn, [lax.convert_element_type(x, dtype) for x in operands])
 
 
-def _for_this_platform(params: dict[str, Any]) -> Any:
-    backend = jax.default_backend()
-    names = {"cuda", "rocm", "gpu"} if backend == "gpu" else {backend}
+def _branch_that_ran(params: dict[str, Any]) -> Any:
     pairs = zip(params["branches"], params["branches_platforms"], strict=True)
-    return next(branch for branch, on in pairs if on is None or names.intersection(on))
+    return next(branch for branch, on in pairs if on is None or platforms.of_step() in on)
 
 
 def _barrier(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:

@@ -122,7 +122,13 @@ class Interpreter:
         if len(op.branches) == 1:
             return self.run(op.branches[0], operands)
         arms = [functools.partial(self.arm, op, i, operands) for i in range(len(op.branches))]
-        self.state, results = lax.switch(index.value, list(map(self.with_state, arms)), self.state)
+        pure = list(map(self.with_state, arms))
+        if platforms := op.params.get("branches_platforms"):  # only one of them can be compiled
+            pairs = zip(pure, platforms, strict=True)
+            by_name = {name: arm for arm, names in pairs for name in names or ["default"]}
+            self.state, results = lax.platform_dependent(self.state, **by_name)
+        else:
+            self.state, results = lax.switch(index.value, pure, self.state)
         return results
 
     def arm(self, op: Branch, index: int, operands: list[Tagged]) -> list[Tagged]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun, subjaxprs
 
-from nanguard._compat import jaxprs, jits
+from nanguard._compat import jaxprs, jits, platforms
 from nanguard._program import build, source_lines
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Program
@@ -106,7 +106,7 @@ class Trace:
     @functools.cached_property
     def _compiled(self) -> Callable[[Sequence[Any]], list[Any]]:
         """The jaxpr itself keeps its shardings and its remat."""
-        if self.jaxpr.effects:
+        if self.jaxpr.effects or platforms.of_step() != platforms.of_replay():
             return jits.plain_jit(functools.partial(evaluate, self.for_replay))  # type: ignore[no-any-return]
         run = jaxpr_as_fun(self.pure_jaxpr)
         return jits.plain_jit(lambda inputs: run(*inputs))  # type: ignore[no-any-return]

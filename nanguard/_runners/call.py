@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from nanguard._arrays import naming, scalars, screening, statistics
-from nanguard._arrays.predicates import is_deleted
+from nanguard._arrays.predicates import is_deleted, is_on_device
 from nanguard._arrays.scalars import Limits, Scalars
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._failure import Failure, Replay
@@ -86,6 +86,11 @@ class Call(abc.ABC):
     def passes_screen(self) -> bool:
         """Waits for the device."""
         return screening.passes(self.screens)
+
+    def platform(self) -> str | None:
+        """None if its results are all on the host."""
+        devices = (x for screen in self.screens if is_on_device(screen) for x in screen.devices())  # type: ignore[union-attr]
+        return next((device.platform for device in devices), None)
 
     def step(self) -> int | None:
         return self.options.as_step(self.number)

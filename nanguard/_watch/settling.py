@@ -11,7 +11,7 @@ from typing import Any
 
 from nanguard import _frameworks, _signals
 from nanguard._arrays.screening import undisturbed
-from nanguard._compat import jits
+from nanguard._compat import jits, platforms
 from nanguard._failure import Failure, Outcome, Past
 from nanguard._inline import pending
 from nanguard._options import Options
@@ -112,7 +112,7 @@ class Settler:
         if not passes:
             if turn:
                 turn.hold_signals()
-            with undisturbed():
+            with undisturbed(), platforms.failed_on(call.platform()):
                 failure = self._failure_of(call)
                 is_late = call.lag and self.options.stops
                 if failure and is_late and self._follows_from_another(call, failure):

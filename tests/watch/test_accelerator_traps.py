@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import nanguard
+from nanguard._compat import platforms
+from nanguard._inline import host
 from nanguard._runners import saved
 from nanguard._runners.step_screen import StepScreen
 from tests.helpers import (
@@ -19,7 +21,62 @@ from tests.helpers import (
     logarithm,
     mesh,
     named,
+    run,
+    script,
 )
+
+
+@pytest.mark.slow
+def test_a_check_inside_a_jit_reports_where_jax_has_no_cpu_backend(tmp_path):
+    program = """
+        import jax, jax.extend.backend, nanguard
+        from jaxlib import xla_client
+
+        jax.extend.backend.register_backend_factory("only", xla_client.make_cpu_client)
+        jax.config.update("jax_platforms", "only")
+        step = jax.jit(nanguard.watch(lambda x: jax.numpy.log(x), on_error="warn"))
+        with nanguard.testing.capture_events() as events:
+            step(-1.0), nanguard.sync()
+        print(events[-1]["origin"]["primitive"])
+    """
+    done = run(script(tmp_path, program))
+    assert done.stdout == "log\n", done.stderr
+
+
+def by_platform(x):
+    def on_gpu(x):
+        return jnp.sqrt(x)  # culprit
+
+    return jax.lax.platform_dependent(x, cuda=on_gpu, default=jnp.log)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
+def test_a_diagnosis_in_a_callback_follows_the_branch_of_the_steps_platform(wrap, monkeypatch):
+    receiver = host.receiver
+    monkeypatch.setattr(host, "receiver", lambda a, b, _, *rest: receiver(a, b, "cuda", *rest))
+    step = nanguard.watch(wrap(by_platform), on_error="warn")
+    jax.jit(step)(BAD), nanguard.sync()
+    assert_blames_culprit(step.last_report, primitive="sqrt")
+    assert step.last_report.environment["backend"] == step.last_report.arrays[0].residency == "gpu"
+
+
+def test_a_step_on_the_cpu_of_a_machine_with_a_gpu_keeps_to_the_cpus_branch(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax.export, "default_export_platform", lambda: "cuda")
+    for options in ({}, {"at": "ops"}):
+        step = nanguard.watch(jax.jit(by_platform), **options)
+        assert_same_bits(step(GOOD), jax.jit(by_platform)(GOOD))
+        report = failure(step, BAD).report
+        assert (report.origin.primitive, report.environment["backend"]) == ("log", "cpu")
+
+
+@pytest.mark.parametrize("flushes", [True, False])
+def test_a_subnormal_is_zero_only_where_the_device_reads_it_so(flushes, monkeypatch):
+    assert platforms.flushes_subnormals("cpu", np.dtype("float32"))
+    monkeypatch.setattr(platforms, "flushes_subnormals", lambda *_: flushes)
+    report = failure(nanguard.watch(jax.jit(lambda x: 1 / x)), np.float32([1e-40])).report
+    assert report.cause == ("pole" if flushes else "overflow")
+    assert ("reads that as 0" in report.hint) == flushes
 
 
 @pytest.mark.parametrize("donate", [(), 0])
