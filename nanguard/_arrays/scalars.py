@@ -40,7 +40,7 @@ class Scalars(NamedTuple):
 
     def values(self, screen: np.ndarray | bytes) -> np.ndarray:
         if self.dtype is np.float32:
-            return np.frombuffer(screen, np.float32, offset=screening.HEAD_BYTES)
+            return np.frombuffer(screen, np.float32, -1, screening.HEAD_BYTES)
         words = np.frombuffer(screen, np.uint32, offset=screening.HEAD_BYTES)
         if words[-1] == _SUM_OF_FLOATS:
             return words[:-1].view(np.float32).reshape(-1, 2).sum(axis=1, dtype=np.float64)
@@ -63,17 +63,19 @@ class Limits:
         """On the devices of a program that takes these leaves, so that jit moves nothing."""
         place = _place_of_program(leaves) if _has_several_devices() else None
         if (placed := self._placed.get(place)) is None:
-            with jax.transfer_guard_host_to_device("allow"):
-                placed = self._placed[place] = (
-                    jax.make_array_from_callback((MOST,), place, self.on_host.__getitem__)
-                    if place  # `device_put` would compare them across processes, and wait
-                    else jax.device_put(self.on_host)
-                )
+            placed = self._placed[place] = _put(self.on_host, place)
         return placed
 
     @functools.cached_property
     def _placed(self) -> dict[jax.sharding.Sharding | None, jax.Array]:
         return {}
+
+
+def _put(values: np.ndarray, place: jax.sharding.Sharding | None) -> jax.Array:
+    if place is None or place.is_fully_addressable:
+        return jax.device_put(values, place)  # type: ignore[no-any-return]
+    with jax.transfer_guard_host_to_device("allow"):  # `device_put` would wait for every process
+        return jax.make_array_from_callback(values.shape, place, values.__getitem__)
 
 
 @functools.cache

@@ -24,7 +24,7 @@ Screen = jax.Array | np.ndarray  # uint32[2], and then any `scalars`
 
 TRIPPED = np.array([1 << 31, 0], np.uint32)  # for a failure that is in no result
 SPIKE = 1 << 30
-HEAD_BYTES = TRIPPED.nbytes
+HEAD_BYTES, NO_FLAGS = TRIPPED.nbytes, bytes(TRIPPED.itemsize)
 
 _POLL_SECONDS = 5e-4
 _CONCRETE = (jax.Array, np.ndarray, np.generic, float, complex)
@@ -168,16 +168,15 @@ class Poller:
 
     _patience = _POLL_SECONDS
 
-    def passes(self, screen: Any) -> bool:
-        is_ready = screen.is_ready
-        if is_ready():
-            return not read(screen).item(0)
-        start = time.perf_counter()
-        while not is_ready() and time.perf_counter() - start < self._patience:
-            _let_others_run()
-        flags = read(_awaited(screen)).item(0)
-        self._patience = _POLL_SECONDS if time.perf_counter() - start < 2 * _POLL_SECONDS else 0.0
-        return not flags
+    def read(self, screen: Any) -> bytes:
+        if not (is_ready := screen.is_ready)():
+            start = time.perf_counter()
+            while not is_ready() and time.perf_counter() - start < self._patience:
+                _let_others_run()
+            _awaited(screen)
+            was_quick = time.perf_counter() - start < 2 * _POLL_SECONDS
+            self._patience = _POLL_SECONDS if was_quick else 0.0
+        return read(screen).tobytes()
 
 
 @contextlib.contextmanager

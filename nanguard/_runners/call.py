@@ -216,8 +216,8 @@ class Call(abc.ABC):
 class Caller(Protocol):
     """The guard, as a runner sees it during one call."""
 
-    def enter(self, leaves: list[Any], *, donates: bool) -> Limits:
-        """Just before the call. The `leaves` are its arguments', in the order of `Roles.inputs`."""
+    def enter(self, leaves: Sequence[Any], *, donates: bool) -> Limits:
+        """While the arguments are as passed. The `leaves` are in the order of `Roles.inputs`."""
 
     def hold_signals(self) -> None:
         """Just after it, if the arguments may be gone."""

@@ -11,6 +11,7 @@ from jax.tree_util import tree_leaves
 
 from nanguard import _frameworks
 from nanguard._arrays import screening
+from nanguard._arrays.picking import Leaves
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits
 from nanguard._compat import jits
@@ -68,6 +69,8 @@ class FusedRunner:
         self.reruns: dict[fusing.Plan, Callable[..., Any] | None] = {}
         self.options_for = functools.cache(functools.partial(fitting.fitted, options))
         self.poller = screening.Poller()
+        self._may_enter_late = not (loses_inputs or options.spikes or options.keeps_stable)
+        self._enters_late = False
         self._dumps = dump.is_wanted(options)
 
     def run(self, arguments: Inputs, caller: Caller) -> Any:
@@ -89,10 +92,11 @@ class FusedRunner:
     def _call(self, arguments: Inputs, caller: Caller, outer: Inputs | None) -> Call:
         flat, entry = self._record(*arguments) if self.keeps else (None, None)
         args, kwargs = arguments
-        leaves = flat.leaves if flat else tree_leaves(self.signature.traced(args, kwargs))
-        limits = caller.enter(leaves, donates=self.signature.donates)
-        if self._takes_limits:
-            args = (limits.beside(leaves), *args)
+        if not (enters_late := self._enters_late):
+            leaves = flat.leaves if flat else tree_leaves(self.signature.traced(args, kwargs))
+            limits = caller.enter(leaves, donates=self.signature.donates)
+            if self._takes_limits:
+                args = (limits.beside(leaves), *args)
         try:
             if self._dumps:
                 dump.if_new(self.compiled, self.fusion, self.signature, (args, kwargs))
@@ -104,6 +108,9 @@ class FusedRunner:
             raise
         self.fusion.may_be_at_fault = False
         call = FusedCall(self, arguments, outer, flat, entry, *outputs)
+        if enters_late:
+            unflattened = Leaves(self.signature.traced(args, kwargs), call.plan.routes[0])
+            limits = caller.enter(unflattened, donates=False)
         call.limits = limits
         return call
 
@@ -129,6 +136,10 @@ class FusedRunner:
     def learn_to_rerun(self, plan: fusing.Plan, arguments: Inputs, limits: Limits) -> None:
         """Call in the context of the call that the plan was made for."""
         self.reruns[plan] = None
+        # If a call leaves its arguments as they are, the guard can look at them while it runs.
+        self._enters_late = self._may_enter_late and not any(
+            x.trace.ref_positions for x in self.reruns
+        )
         if not plan.can_rerun:
             return
         with Contained("cannot run a step again, so will copy what it donates before each call"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from nanguard import _frameworks
 from nanguard._arrays import in_place, naming, screening, statistics
+from nanguard._arrays.picking import Leaves
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits
 from nanguard._compat import jits
@@ -43,6 +44,7 @@ class FusedCall(Call):
     """
 
     _results: list[Any] | None = None
+    _screen_bytes = b""
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class FusedCall(Call):
 
     def prepare(self) -> None:
         runner, plan = self.runner, self.plan
-        if self.is_first_of_its_signature and self.arguments:
+        if plan not in runner.reruns and self.arguments:
             runner.learn_to_rerun(plan, self.arguments, self.limits)
         if self.entry is not None:
             runner.tape.link(self.entry, self.results(), self.screens, self._rerun())
@@ -87,13 +89,23 @@ class FusedCall(Call):
 
     def _let_go_of_state(self, held_back: Mapping[int, int]) -> None:
         """So that unread calls keep no more states on the device than the bare loop does."""
-        self._results = [None if i in held_back else x for i, x in enumerate(self.results())]
+        self._results = results = self.results().copy()
+        for i in held_back:
+            if i < len(results):
+                results[i] = None
         if self.entry is not None and self.entry.stands_alone:
-            leaves = [x if isinstance(x, jax.Ref) else None for x in self.flat().leaves]
-            self._flat = self.flat()._replace(leaves=leaves)
+            given, tree, statics, donated = self.flat()
+            leaves: list[Any] = [None] * len(given)
+            for i in self.plan.trace.ref_positions:
+                leaves[i : i + 1] = given[i : i + 1]
+            self._flat = Flat(leaves, tree, statics, donated)
 
     def passes_screen(self) -> bool:
-        return self.runner.poller.passes(self.screen)
+        self._screen_bytes = self._screen_bytes or self.runner.poller.read(self.screen)
+        return self._screen_bytes.startswith(screening.NO_FLAGS)
+
+    def scalar_values(self) -> np.ndarray:
+        return self.scalars.values(self._screen_bytes or self.runner.poller.read(self.screen))
 
     def has_donated(self) -> bool:
         return bool(self.plan.donated)
@@ -150,7 +162,9 @@ class FusedCall(Call):
             paths = self.plan.trace.output_paths
             self._refuse_bad_state([(paths[i], outputs[i]) for i in self.plan.held_back])
 
-    def output_leaves(self) -> list[Any]:
+    def output_leaves(self) -> Sequence[Any]:
+        if self.entry is None and not self.lag:
+            return Leaves(self.result, self.plan.routes[1])
         return self.results()
 
     def program(self) -> Rerunnable:

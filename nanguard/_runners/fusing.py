@@ -12,6 +12,7 @@ from jax.tree_util import PyTreeDef
 
 from nanguard import _frameworks
 from nanguard._arrays import naming, sizes
+from nanguard._arrays.picking import Routes
 from nanguard._arrays.scalars import Scalars
 from nanguard._compat import effects, jits
 from nanguard._options import Options
@@ -33,6 +34,7 @@ class Plan:
         boundaries: The names of its checks and `at=` boundaries, in program order.
         donated: The paths of the arguments that it donates.
         held_back: If the program skips by itself, its `Skip.held_back`.
+        routes: To the leaves of its traced arguments, and to those of its result.
         acts_outside: Whether it prints or calls back.
         can_rerun: Whether it could run again, with those left out, and give the same results.
     """
@@ -46,6 +48,7 @@ class Plan:
     scalars: Scalars
     donated: frozenset[str]
     held_back: Mapping[int, int] | None
+    routes: tuple[Routes, Routes]
     acts_outside: bool
     can_rerun: bool
     was_dumped: bool = False
@@ -104,6 +107,7 @@ class Fusion:
             scalars=step.scalars,
             donated=frozenset(itertools.compress(trace.argument_paths, given.donated)),
             held_back=step.held_back,
+            routes=(Routes(given.tree), Routes(result_tree)),
             acts_outside=bool(trace.jaxpr.effects) and holds(trace.jaxpr, build.acts_outside),
             can_rerun=effects.are_repeatable(trace.jaxpr.effects),
         )

@@ -14,12 +14,13 @@ import operator
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
 
 from nanguard._arrays import screening
+from nanguard._arrays.picking import picker
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.screening import Screen
 from nanguard._errors import CannotReplay
@@ -92,6 +93,36 @@ class Entry:
         return [results[source] if isinstance(source, int) else None for source in self.sources]
 
 
+class _Wiring:
+    """Which of a call's leaves are results of the call before. A loop does the same each time.
+
+    Attributes:
+        sources: For each leaf, its place among those results. It is None for the `others`.
+    """
+
+    def __init__(self, leaves: list[Any], references: list[weakref.ref[jax.Array]]) -> None:
+        results = list(map(operator.call, references))  # alive, so that each `id` is its own
+        positions = dict(zip(map(id, results), itertools.count()))
+        self.sources = list(map(positions.get, map(id, leaves)))
+        self.others = [i for i, source in enumerate(self.sources) if source is None]
+        wired = {i: source for i, source in enumerate(self.sources) if source is not None}
+        self._leaves, self._results = picker(list(wired)), picker(list(wired.values()))
+        self._counts = len(leaves), len(results)
+
+    def holds(
+        self, leaves: list[Any], references: list[weakref.ref[jax.Array]], copied: Container[int]
+    ) -> bool:
+        """`copied` has the `id` of each leaf that needs no wire."""
+        if (len(leaves), len(references)) != self._counts:
+            return False
+        for i in self.others:
+            if id(leaves[i]) not in copied and weakref.getweakrefcount(leaves[i]):
+                return False  # it may be a result by now
+        return all(
+            map(operator.is_, self._leaves(leaves), map(operator.call, self._results(references)))
+        )
+
+
 class Tape(threading.local):
     """The entries of one function's calls, for each thread apart. `record`, call, then `link`.
 
@@ -107,6 +138,7 @@ class Tape(threading.local):
         self._last: Entry | None = None
         # The last call's results; and its copies, by the `id` of the original.
         self._results: list[weakref.ref[jax.Array]] = []
+        self._wiring = _Wiring([], [])
         self._copies: dict[int, Saved] = {}
         self._calls = self._spare_bytes = 0
         self._due, self._counts_calls = 0.0, False
@@ -135,11 +167,11 @@ class Tape(threading.local):
 
     def _known(self, leaves: list[Any]) -> tuple[list[Saved | int | None], list[int]]:
         """The sources that need no new copy, and the positions of the other leaves."""
-        results = list(map(operator.call, self._results))  # alive, so that each `id` is its own
-        positions = dict(zip(map(id, results), itertools.count()))
-        sources: list[Saved | int | None] = list(map(positions.get, map(id, leaves)))
+        if not self._wiring.holds(leaves, self._results, self._copies):
+            self._wiring = _Wiring(leaves, self._results)
+        sources: list[Saved | int | None] = list(self._wiring.sources)
         copies, kept, fresh = self._copies, {}, []
-        for i in [i for i, source in enumerate(sources) if source is None]:
+        for i in self._wiring.others:
             if (saved := copies.get(id(leaves[i]))) and saved.is_of(leaves[i]):
                 sources[i] = kept[id(leaves[i])] = saved  # such as frozen weights
             else:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from nanguard._arrays.picking import Picker, picker
 from nanguard._roles import Roles
 from nanguard._runs.samples import Sample
 
@@ -29,6 +30,8 @@ class Layout(NamedTuple):
         scalars: Some of the others, integer arrays among them, which are compared exactly.
         is_small: Whether it costs little to keep the sampled ones alive.
         is_mutable: Whether any is a Ref or a numpy array, whose identity says nothing of its value.
+        pick_inputs: Gives the state among a call's leaves, and `pick_outputs` among its outputs.
+        pick_sampled: Gives the `sampled` leaves of a state, and then its `scalars`.
     """
 
     leaf_count: int
@@ -41,12 +44,15 @@ class Layout(NamedTuple):
     scalars: tuple[int, ...]
     is_small: bool
     is_mutable: bool
+    pick_inputs: Picker
+    pick_outputs: Picker
+    pick_sampled: Picker
 
     @classmethod
-    def of(cls, roles: Roles, leaves: Sequence[Any]) -> Layout | None:
-        """None if the function has no state among its arguments."""
+    def of(cls, roles: Roles, leaves: Sequence[Any], only: Set[str] | None = None) -> Layout | None:
+        """None if the function has no state among its arguments. `only` names a part of it."""
         inputs = dict(zip(roles.inputs, range(len(leaves)), strict=False))
-        wanted = inputs.keys() & (roles.weights | roles.integers)
+        wanted = inputs.keys() & (roles.weights | roles.integers if only is None else only)
         pairs = {arg: out for out, arg in roles.state.items() if arg in wanted}
         floats = [i for i, path in enumerate(pairs) if path in roles.weights]
         if not floats or len(roles.inputs) < len(leaves):
@@ -72,14 +78,25 @@ class Layout(NamedTuple):
             is_small=sum(getattr(state[i], "nbytes", 0) for i in sampled + scalars)
             <= _MOST_BYTES_HELD,
             is_mutable=any(type(leaf) in (jax.Ref, np.ndarray) for leaf in in_place),
+            pick_inputs=picker([inputs[path] for path in pairs]),
+            pick_sampled=picker(sampled + scalars),
+            pick_outputs=picker([outputs[path] for path in pairs.values()]),
         )
+
+    def ends(self, roles: Roles, leaves: Sequence[Any], outputs: Sequence[Any]) -> Layout:
+        """A large state's first and last arrays, of those that this call has made anew."""
+        given, returned = self.pick_inputs(leaves), self.pick_outputs(outputs)
+        new = [
+            roles.state[self.paths[i]] for i in sorted(self.arrays) if given[i] is not returned[i]
+        ]
+        return (len(new) > _MOST_SAMPLED and Layout.of(roles, leaves, {new[0], new[-1]})) or self
 
     def state_among(self, leaves: Sequence[Any]) -> list[Any] | None:
         return [leaves[i] for i in self.inputs] if len(leaves) == self.leaf_count else None
 
     def held(self, state: Sequence[Any]) -> Sample:
         """A sample that is yet to be taken."""
-        return Sample([state[i] for i in self.sampled + self.scalars], self.shapes)
+        return Sample(self.pick_sampled(state), self.shapes)
 
     def sample(self, state: Sequence[Any]) -> Sample | None:
         """None if these are leaves of another model, or are gone."""

@@ -116,7 +116,7 @@ class Lineage:
             return False
         state = map(operator.call, refs)
         if len(leaves) == layout.leaf_count:
-            return all(map(operator.is_, state, map(leaves.__getitem__, layout.inputs)))
+            return all(map(operator.is_, state, layout.pick_inputs(leaves)))
         return {*map(id, state)} <= {*map(id, leaves)}  # another signature, with other positions
 
     def replaced_in(self, state: Sequence[Any]) -> tuple[set[int], set[int]]:

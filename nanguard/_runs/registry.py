@@ -27,6 +27,7 @@ from nanguard._runs.tracking import Arrival, Tracker
 from nanguard._trouble import Contained
 
 _HEIRS_TO_WARN_OF = 8
+_CALLS_PER_FULL_LOOK = 16  # snapshots are due only at its multiples
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -39,12 +40,14 @@ class Visit:
         snapshot: The one that was taken of it, if any.
         goes_on: False if the result of the run's last call has been dropped.
         checksums: Of the state before it and after it, if it matters whether those differ.
+        is_routine: Whether it was given the last result, as the one before, and nothing is due.
     """
 
     arrival: Arrival
     lineage: Lineage
     update_count: int
     goes_on: bool
+    is_routine: bool = False
     mark: Mark | None = None
     layout: Layout | None = None
     snapshot: Snapshot | None = None
@@ -85,13 +88,22 @@ class Registry:
         self.traced = self._latest = Run(options, is_shared=True)
         self._shared: list[tuple[threading.Thread, Run]] = []
         self._this_thread, self._charts = _ThisThread(), Charts()
-        self._layouts = weakref.WeakKeyDictionary[Roles, Layout | None]()
+        self._layouts = weakref.WeakKeyDictionary[Roles, tuple[Layout | None, Layout | None]]()
         self._last: tuple[Roles | None, Layout | None] = None, None
         self._heirs = 0
+        self._routine: Visit | None = None  # the latest call, if the next may simply follow it
 
     def enter(self, leaves: Sequence[Any], arguments: Inputs) -> Visit:
         """Before the call, while its state is still there."""
-        arrival = None
+        last = self._routine
+        count = last.run.update_count if last else 0
+        if (
+            last
+            and count % _CALLS_PER_FULL_LOOK
+            and (own := last.lineage).holds(own.returned, leaves)
+        ):
+            return Visit(last.arrival, own, count, True, True)
+        arrival, self._routine, leaves = None, None, list(leaves)
         with Contained("could not tell whose state a call was given"):
             arrival = self._tracker.find(leaves)
         arrival = arrival or Arrival(Lineage(), is_known=False)
@@ -177,14 +189,17 @@ class Registry:
     def dispatched(self, call: Call, leaves: Sequence[Any]) -> None:
         visit, roles = call.visit, call.roles
         run = self._latest = self._this_thread.latest = visit.run
-        if (last := self._last)[0] is not roles:
-            if roles not in self._layouts:
-                self._layouts[roles] = None
-                with Contained("could not follow a state"):
-                    self._layouts[roles] = Layout.of(roles, leaves)
-            last = self._last = roles, self._layouts[roles]
-        layout = visit.layout = last[1]
         run.calls += 1
+        if visit.is_routine and roles is self._last[0] and (layout := visit.lineage.layout):
+            visit.layout = layout
+            self._tracker.note_routine(visit.lineage, layout.pick_outputs(call.output_leaves()))
+            visit.lineage.update_count, run.update_count = (
+                visit.update_count,
+                visit.update_count + 1,
+            )
+            return
+        leaves, outputs = list(leaves), list(call.output_leaves())
+        layout = visit.layout = self._layout_for(call, leaves, outputs)
         if (snapshot := visit.snapshot) and snapshot.paths in ((), roles.inputs):
             snapshot.paths, snapshot.number = roles.inputs, call.number
             snapshot.program = call.program()
@@ -192,12 +207,30 @@ class Registry:
             run.snapshots.kept.append(snapshot)
         if layout is not None:
             with Contained("could not follow a state"):
-                returned = _state_after(call, layout, leaves)
+                returned = _state_after(layout, leaves, outputs)
                 self._tracker.note_result(visit.arrival, visit.mark, layout, leaves, returned)
                 visit.checksums += (_checksum(layout, returned),) if visit.checksums else ()
+                is_plain = not (run.is_shared or layout.is_mutable or visit.checksums)
+                if is_plain and visit.arrival.is_identical:
+                    self._routine = Visit(
+                        visit.arrival._replace(sample=None), visit.lineage, 0, True
+                    )
         if layout is not None or run.is_shared:
             visit.lineage.update_count = visit.update_count
             run.update_count = visit.update_count + 1
+
+    def _layout_for(self, call: Call, leaves: list[Any], outputs: list[Any]) -> Layout | None:
+        """If no state is ever handed back, two leaves are enough to follow a plain loop."""
+        if (roles := call.roles) not in self._layouts:
+            self._layouts[roles] = None, None
+            with Contained("could not follow a state"):
+                if whole := Layout.of(roles, leaves):
+                    is_exact = whole.is_mutable or self._options.restores
+                    ends = whole if is_exact else whole.ends(roles, leaves, outputs)
+                    self._layouts[roles] = whole, ends
+        layouts = self._layouts[roles]
+        self._last = roles, layouts[0]
+        return layouts[call.visit.arrival.is_identical and self._tracker.sampling == "never"]
 
     def handed_back(self, call: Call, leaves: Sequence[Any], values: Mapping[str, Any]) -> None:
         """The caller goes on from these `values`, by output path, and not from the call's own."""
@@ -215,6 +248,7 @@ class Registry:
         run, values = visit.run, call.scalar_values()
         number = None if isinstance(call.number, Exception) else call.number
         counts = passes or not options.restores
+        self._routine = self._routine if passes else None
         run.scalars.points.append(
             series.Point(visit.update_count, number, call.scalars.paths, values, counts)
         )
@@ -279,9 +313,8 @@ def _checksum(layout: Layout, state: Sequence[Any]) -> Checksum:
     return Checksum([state[i] for i in sorted(layout.arrays)] if state else ())
 
 
-def _state_after(call: Call, layout: Layout, leaves: Sequence[Any]) -> list[Any]:
-    outputs = call.output_leaves()
+def _state_after(layout: Layout, leaves: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
     if not layout.is_mutable:
-        return list(map(outputs.__getitem__, layout.outputs))
+        return layout.pick_outputs(outputs)
     pairs = zip(layout.inputs, layout.outputs, strict=True)
     return [leaves[i] if type(leaves[i]) is jax.Ref else outputs[j] for i, j in pairs]

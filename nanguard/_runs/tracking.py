@@ -167,6 +167,17 @@ class Tracker:
         if forks or lineage not in lineages or (len(lineages) > 1 and not self._calls % _IDLE):
             self._sweep(lineage, *forks)
 
+    def note_routine(self, lineage: Lineage, returned: Sequence[Any]) -> None:
+        """`find` and `note_result`, for one more call that was given the last result."""
+        self._calls = lineage.last_call = self._calls + 1
+        lineage.advances += 1
+        lineage.since_scalar_edit += 1
+        lineage.given = lineage.returned
+        lineage.before = lineage.after if lineage.after and lineage.after.is_taken else None
+        lineage.note_result(returned, self.sampling)
+        if not self._calls % _IDLE and len(self._lineages) > 1:
+            self._sweep(lineage)
+
     @property
     def sampling(self) -> Sampling:
         if self._strangers % _CALLS_SAMPLED >= _PATIENCE:

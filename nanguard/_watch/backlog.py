@@ -18,9 +18,10 @@ class Backlog(dict[threading.Thread, collections.deque[Call]]):
     """Each thread's unread calls, oldest first, so that a failure goes to the run that it is of."""
 
     def of(self, thread: threading.Thread) -> collections.deque[Call]:
-        if thread not in self:
-            for ended in [x for x in list(self) if not x.is_alive() and self.is_healthy(x)]:
-                self.pop(ended, None)
+        if (unread := self.get(thread)) is not None:
+            return unread
+        for ended in [x for x in list(self) if not x.is_alive() and self.is_healthy(x)]:
+            self.pop(ended, None)
         return self.setdefault(thread, collections.deque())
 
     def hand_over(self, lineage: object, old: threading.Thread, new: threading.Thread) -> None:

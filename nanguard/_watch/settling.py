@@ -52,14 +52,16 @@ class Settler:
     def settle_when_due(self, call: Call, turn: Turn) -> None:
         """Settle the call now; or with `lag`, an earlier one."""
         try:
-            if call.lag or self._backlog:
-                rolls_back = self.options.on_error == "rollback"
-                can_wait = functools.partial(_can_wait, call) if rolls_back else None
-                unread = self._queue(call)
-                settle = functools.partial(self._settle, turn=turn, unread=unread)
-                catch_up(unread, call.lag, settle, can_wait)
-            else:
+            if not (call.lag or self._backlog):
                 self._settle(call, turn)
+                return
+            unread, rolls_back = self._queue(call), self.options.on_error == "rollback"
+            if len(calls := list(unread)) == call.lag + 1 and not rolls_back:
+                self._settle(calls[0], turn, unread)
+                return
+            can_wait = functools.partial(_can_wait, call) if rolls_back else None
+            settle = functools.partial(self._settle, turn=turn, unread=unread)
+            catch_up(unread, call.lag, settle, can_wait)
         except _signals.StillRunning:
             self._read_later(call)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nanguard._arrays import screening
@@ -34,7 +34,7 @@ class Turn:
         on_success: Runs once the function has turned out to work.
     """
 
-    leaves: list[Any]
+    leaves: Sequence[Any]
     visit: Visit
     call: Call | None = None
     hold: Hold | None = None
@@ -48,7 +48,7 @@ class Turn:
         if callable(guard.options.step):
             self.step = guard.options.ask_step(arguments)
 
-    def enter(self, leaves: list[Any], *, donates: bool) -> Limits:
+    def enter(self, leaves: Sequence[Any], *, donates: bool) -> Limits:
         guard, self.leaves = self._guard, leaves
         if isinstance(guard.options.step, str):
             self.step = guard.step_leaf.copies(leaves)

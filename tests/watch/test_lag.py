@@ -34,7 +34,7 @@ def test_the_variable_makes_the_switch_read_late(monkeypatch):
     ],
 )
 def test_a_costly_wait_is_told_once(device, host, options, share, events, monkeypatch):
-    now, passes = [1e9], screening.Poller.passes
+    now, passes = [1e9], screening.Poller.read
 
     def wait(*args):
         now[0] += device
@@ -43,7 +43,7 @@ def test_a_costly_wait_is_told_once(device, host, options, share, events, monkey
     for module in (settling, waiting):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(waiting, "_clock", waiting._ThreadClock())
-    monkeypatch.setattr(screening.Poller, "passes", wait)
+    monkeypatch.setattr(screening.Poller, "read", wait)
     step = nanguard.watch(jax.jit(logarithm), **options)
     for _ in range(200):
         now[0] += host

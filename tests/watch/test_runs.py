@@ -538,3 +538,14 @@ def test_a_rollback_does_not_undo_an_edit_of_a_mask(dtype):
     state["mask"] = state["mask"].at[0].set(False)
     state = runs.train(step, 22, state=state, hot=[20])
     assert state["mask"].tolist() == [0, 1, 1, 1] and state["count"] < 100
+
+
+def test_large_states_that_are_followed_by_two_leaves_keep_their_histories_apart():
+    step = nanguard.watch(jax.jit(lambda state: ([x + 1 for x in state], state[9][0])))
+    states = [[jnp.full(2, start) for _ in range(20)] for start in (0.0, 1000.0)]
+    for which, calls in [(0, 40), (1, 21), (0, 3)]:
+        for _ in range(calls):
+            states[which], _ = step(states[which])
+    states[0][0] += 0  # an edit of one of the two
+    step(states[0])
+    assert step.history["return[1]"]["values"] == list(range(44))
