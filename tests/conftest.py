@@ -38,4 +38,4 @@ def as_released(monkeypatch):
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     """The CPU runs what a GPU would be given. JAX keeps that, so watch no shared function."""
-    monkeypatch.setattr(platforms, "is_for_cpu", lambda context: False)
+    monkeypatch.setattr(platforms, "of_lowering", lambda context: "cuda")

@@ -81,11 +81,13 @@ def at_lowering(
 
 
 def _lower(context: mlir.LoweringRuleContext, *operands: Any, compute: Any, types: Any) -> Any:
-    return mlir.lower_fun(functools.partial(compute, is_for_cpu(context)))(context, *operands)
+    return mlir.lower_fun(functools.partial(compute, of_lowering(context) == "cpu"))(
+        context, *operands
+    )
 
 
-def is_for_cpu(context: mlir.LoweringRuleContext) -> bool:
-    return tuple(context.module_context.platforms) == ("cpu",)
+def of_lowering(context: mlir.LoweringRuleContext) -> str:
+    return context.module_context.platforms[0]
 
 
 _primitive = Primitive("by_platform")

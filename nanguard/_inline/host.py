@@ -14,17 +14,20 @@ from nanguard._inline import pending
 from nanguard._inline.check import Check, Lanes, Received
 
 _WAIT_FOR_DEVICES = 2.0  # seconds
+_ONE_SHARD = "one device's shard"
 
 _one_at_a_time = threading.Lock()
 
 
 def receiver(
-    check: Check, lanes: Lanes, platform: str, devices: int, in_shard_map: bool
+    check: Check, lanes: Lanes, platform: str, devices: int, in_shard_map: bool, partitioned: bool
 ) -> Callable[..., None]:
     if devices == 1:
         return _Receiver(check, lanes, platform)
     if in_shard_map:
-        return _OneShard(check, lanes, platform)
+        return _OneDevice(check, lanes, platform, _ONE_SHARD)
+    if not partitioned:
+        return _OneDevice(check, lanes, platform, f"gathered from {devices} devices")
     return _AllShards(check, lanes, platform, min(devices, jax.local_device_count()))
 
 
@@ -60,13 +63,16 @@ class _Receiver:
             raise FloatingPointError(f"{unraised.error}\n\n{unraised.marker}")
 
 
-class _OneShard(_Receiver):
-    """Inside `shard_map`: a device that stopped alone would hang the rest, so only record."""
+@dataclasses.dataclass(eq=False)
+class _OneDevice(_Receiver):
+    """Only some devices call. One that stopped alone would hang the rest, so only record."""
+
+    residency: str
 
     def __call__(self, *operands: Any) -> None:
         with _one_at_a_time:
             if not any(unraised.check is self.check for unraised in pending.unraised):
-                self.report(_of_one_device(self.receive(operands)), stops=False)
+                self.report(_of_one_device(self.receive(operands), self.residency), stops=False)
 
 
 @dataclasses.dataclass(eq=False)
@@ -93,11 +99,11 @@ class _AllShards(_Receiver):
             arrived, self.arrived = self.arrived, []
             if arrived:
                 worst = max(arrived, key=lambda received: len(received.arrays))
-                self.unraised = self.report(_of_one_device(worst), stops=True)
+                self.unraised = self.report(_of_one_device(worst, _ONE_SHARD), stops=True)
 
 
-def _of_one_device(received: Received) -> Received:
-    return dataclasses.replace(_living(received, "one device's shard"), lane="", is_whole=False)
+def _of_one_device(received: Received, residency: str) -> Received:
+    return dataclasses.replace(_living(received, residency), lane="", is_whole=False)
 
 
 def _living(received: Received, residency: str) -> Received:

@@ -110,15 +110,15 @@ def _lower_to_callback(
     context: mlir.LoweringRuleContext, *operands: Any, check: Check, lanes: Lanes
 ) -> Any:
     devices, in_shard_map = effects.lowering_devices(context)
-    receiver = host.receiver(
-        check, lanes, context.module_context.platforms[0], devices, in_shard_map
-    )
+    platform = platforms.of_lowering(context)
+    # On several devices each sends its own shards, so that nothing is gathered. A TPU cannot.
+    partitioned = devices > 1 and platform != "tpu"
+    receiver = host.receiver(check, lanes, platform, devices, in_shard_map, partitioned)
     platforms.make_sure_of_a_cpu()
     pending.expect_callbacks()
 
     def call_host_on_failure(*operands: jax.Array) -> list[Any]:
-        # On several devices each sends its own shards, so that nothing is gathered.
-        call = functools.partial(jax.debug.callback, receiver, *operands, partitioned=devices > 1)
+        call = functools.partial(jax.debug.callback, receiver, *operands, partitioned=partitioned)
         lax.cond(operands[0].any(), call, lambda: None)
         return []
 

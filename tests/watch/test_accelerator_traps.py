@@ -9,7 +9,6 @@ import pytest
 
 import nanguard
 from nanguard._compat import platforms
-from nanguard._inline import host
 from nanguard._runners import saved
 from nanguard._runners.step_screen import StepScreen
 from tests.helpers import (
@@ -23,6 +22,7 @@ from tests.helpers import (
     named,
     run,
     script,
+    sharded,
 )
 
 
@@ -51,13 +51,20 @@ def by_platform(x):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "plain"])
-def test_a_diagnosis_in_a_callback_follows_the_branch_of_the_steps_platform(wrap, monkeypatch):
-    receiver = host.receiver
-    monkeypatch.setattr(host, "receiver", lambda a, b, _, *rest: receiver(a, b, "cuda", *rest))
+def test_a_diagnosis_in_a_callback_follows_the_branch_of_the_steps_platform(
+    wrap, as_on_an_accelerator
+):
     step = nanguard.watch(wrap(by_platform), on_error="warn")
     jax.jit(step)(BAD), nanguard.sync()
     assert_blames_culprit(step.last_report, primitive="sqrt")
     assert step.last_report.environment["backend"] == step.last_report.arrays[0].residency == "gpu"
+
+
+def test_a_check_in_a_sharded_program_does_without_the_callback_that_a_tpu_lacks(monkeypatch):
+    monkeypatch.setattr(platforms, "of_lowering", lambda context: "tpu")
+    jax.jit(lambda x: nanguard.check_finite(jnp.log(x)))(sharded(BAD))
+    (array,) = failure(nanguard.sync).report.arrays
+    assert (array.shape, array.nan, array.residency) == ((4,), 1, "gathered from 4 devices")
 
 
 def test_a_step_on_the_cpu_of_a_machine_with_a_gpu_keeps_to_the_cpus_branch(monkeypatch):
