@@ -21,9 +21,9 @@ INSTALL := $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python
 
 # pyenv hides the versions that are not selected; ask it where this one is. Otherwise uv finds or
 # downloads it.
-INTERPRETER = $(or $(shell pyenv prefix $(PYTHON_$(JAX)) 2>/dev/null),$(PYTHON_$(JAX)))
+interpreter = $(or $(shell pyenv prefix $(PYTHON_$1) 2>/dev/null),$(PYTHON_$1))
 
-.PHONY: demo check test lint programs bench device pins clean
+.PHONY: demo check test lint programs bench bench-h100 test-h100 device pins clean
 .PRECIOUS: .venvs/$(JAX)/.has-%
 
 demo: .venvs/$(JAX)/.has-demo
@@ -33,7 +33,7 @@ demo: .venvs/$(JAX)/.has-demo
 check: lint
 	$(BIN)/pytest -n 2 --ignore tests/frameworks -m 'not (slow or framework)' $(PYTEST_ARGS)
 
-test: lint programs
+test: lint programs $(if $(filter pinned-Linux,$(JAX)-$(shell uname)),test-h100)
 	$(BIN)/pytest -n 2 $(SELECT_$(JAX)) $(PYTEST_ARGS)
 
 lint: .venvs/$(JAX)/.has-test
@@ -51,6 +51,20 @@ programs:
 bench: .venvs/$(JAX)/.has-bench
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
+# These compile for an H100, and need none. With XLA's GPU plugin in it, their environment would have
+# every other test look for a driver.
+bench-h100: .venvs/h100/.ready
+	.venvs/h100/bin/python -m benchmarks.h100 $(BENCH_ARGS)
+
+test-h100: .venvs/h100/.ready
+	JAX_PLATFORMS=cpu .venvs/h100/bin/pytest tests/h100/*.py
+
+.venvs/h100/.ready: pyproject.toml constraints.txt | $(UV)
+	$(UV) venv --quiet --clear --python $(call interpreter,pinned) .venvs/h100
+	$(UV) pip install --quiet --compile-bytecode --python .venvs/h100/bin/python --editable . \
+		--group h100 --constraint constraints.txt --build-constraint constraints.txt
+	touch $@
+
 # An accelerator's jax is the machine's own, so this uses $(PYTHON) if that has what is needed.
 PYTHON ?= python3
 HAS_JAX = $(shell $(PYTHON) -c 'import flax, jax, optax, structlog' 2>/dev/null && echo yes)
@@ -66,7 +80,7 @@ device:
 # Moves every pin to its latest release, as far as the `jax` group in pyproject.toml allows.
 pins: | $(UV)
 	$(UV) pip compile --quiet --upgrade --universal --python-version $(PYTHON_oldest) --no-annotate \
-		--custom-compile-command 'make pins' --all-extras --group test --group jax pyproject.toml \
+		--custom-compile-command 'make pins' --all-extras --group test --group jax --group h100 pyproject.toml \
 		--output-file constraints.txt
 
 clean:
@@ -77,7 +91,7 @@ $(UV):
 	.venvs/uv/bin/pip install --quiet --constraint constraints.txt uv
 
 $(BIN)/python: | $(UV)
-	$(UV) venv --quiet --python $(INTERPRETER) .venvs/$(JAX)
+	$(UV) venv --quiet --python $(call interpreter,$(JAX)) .venvs/$(JAX)
 
 .venvs/$(JAX)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[$(EXTRAS_$*)]' --group $* \

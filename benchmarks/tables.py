@@ -23,24 +23,24 @@ def markdown(results: dict[str, Any]) -> str:
         ]
     if results["diagnosis"]:
         headings = ["program", "bare first call", "diagnosis", "audit"]
-        parts.append(_table("Diagnosis", headings, map(_diagnosis, results["diagnosis"].items())))
+        parts.append(table("Diagnosis", headings, map(_diagnosis, results["diagnosis"].items())))
     if peak := results["sharded"]:
         ratio = peak["diagnose"] / peak["bare"]
         cells = [f"{peak['bare']:.0f} MB", f"{peak['diagnose']:.0f} MB ({ratio:.2f}x)"]
-        parts.append(_table("Sharded layers", ["bare step", "diagnosis"], [cells]))
+        parts.append(table("Sharded layers", ["bare step", "diagnosis"], [cells]))
     for part in ("spikes", "rollback"):
         if runs := results[part]:
             headings = ["run", *next(iter(runs.values()))]
             lines = ([name, *x.values()] for name, x in runs.items())
-            parts.append(_table(part.title(), headings, lines))
+            parts.append(table(part.title(), headings, lines))
     if loop := results["endurance"]:
         cells = [f"{loop['early_mb']:.0f} MB", f"{loop['late_mb']:.0f} MB", loop["compilations"]]
         headings = ["memory at step 10,000", "at step 100,000", "compilations in between"]
-        parts.append(_table("A long run", headings, [cells]))
+        parts.append(table("A long run", headings, [cells]))
     return "\n".join(parts)
 
 
-def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [headings, ["---"] * len(headings), *rows]
     return f"### {title}\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
@@ -63,7 +63,7 @@ def _grid(title: str, rows: list[Row], cell: str) -> str:
     if "{time" in cell:
         bare = [f"{found[w, 'bare']['bare_seconds'] * 1e3:.3g} ms" for w in workloads]
         lines.insert(0, ["bare", *bare])
-    return _table(title, ["", *workloads], lines)
+    return table(title, ["", *workloads], lines)
 
 
 def _diagnosis(item: tuple[str, dict[str, Row]]) -> list[str]:
