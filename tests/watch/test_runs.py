@@ -516,7 +516,7 @@ def test_a_rollback_in_an_evaluation_of_the_state_itself_reaches_the_loop(events
 def test_a_short_trial_before_the_real_run_does_not_widen_its_limits(events):
     step = rolling_back("jit")
     runs.train(step, 20)
-    runs.train(step, 200, state=runs.new_state(), scaled={190: [0]}, by=20.0)
+    runs.train(step, 200, state=runs.new_state(), scaled={190: [0]}, by=4.0)
     assert rollbacks(events) == [(210, 210)]
 
 
