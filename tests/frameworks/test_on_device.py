@@ -37,6 +37,26 @@ class OnDevice(unittest.TestCase):
             (array,) = self.failure(lambda: step(x.at[-3].set(bad))).report.arrays  # noqa: B023
             assert array.first_bad == ((1 << 22) - 3,)
 
+    def test_one_bad_moment_of_a_large_update_is_found_and_skipped(self):
+        adam, ones = optax.adam(0.1), jnp.ones(1 << 22)
+
+        @jax.jit(donate_argnums=0)
+        def update(state, gradient):
+            change, moments = adam.update(gradient, state[1])
+            return state[0] + change, moments
+
+        for policy in ("warn", "skip"):
+            step = nanguard.watch(update, on_error=policy)
+            state = step(step((ones + 1, adam.init(ones)), ones), ones.at[-3].set(1e30))
+            assert [x.path for x in step.last_report.arrays] == ["return[1][0].nu"]
+            assert np.isfinite(state[1][0].nu).all() == (policy == "skip")
+
+    def test_a_check_inside_a_jit_names_the_device_and_the_origin(self):
+        step = nanguard.watch(lambda x: jnp.log(x), on_error="warn")
+        jax.jit(step)(-jnp.ones(3)), nanguard.sync()
+        assert step.last_report.origin.primitive == "log"
+        assert step.last_report.arrays[0].residency.startswith(jax.default_backend())
+
     def test_a_spike_is_skipped_on_the_device_and_a_runaway_is_rolled_back(self):
         bare, donating = jax.jit(runs.step), jax.jit(runs.step, donate_argnums=0)
         step = nanguard.watch(donating, spikes="return[1]", on_error="skip", lag=1)
