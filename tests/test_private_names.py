@@ -5,6 +5,7 @@ import importlib
 import logging
 import re
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,16 @@ def inside_a_jit(outer=lambda f: f, **options):
         return real_exception(step, BAD).report
 
     return run
+
+
+def with_no_cpu_in_sight():
+    local_devices = jax.local_devices
+
+    def without_cpu(backend=None):
+        return local_devices(backend=backend and "none")
+
+    with mock.patch.object(jax, "local_devices", without_cpu):
+        return inside_a_jit()()
 
 
 def around_a_checked_jit():
@@ -87,6 +98,7 @@ USES = {
     "debugging.debug_callback_p": inside_a_jit(),
     "dispatch.runtime_tokens": around_a_checked_jit,
     "lax.lax._convert_element_type": weak_input_in_a_bundle,
+    "lib.xla_client": with_no_cpu_in_sight,
     "pallas.hlo_interpreter.pallas_call_hlo_interpret": watched(in_a_kernel),
     "pjit._cpp_pjit": watched(logarithm),
     "shard_map.eager_rules": inside_a_jit(),
@@ -94,6 +106,7 @@ USES = {
     "source_info_util.current": a_librarys_loop,
     "state.discharge.discharge_state": watched(through_a_ref),
     "tree_util.none_leaf_registry": watched(logarithm),
+    "xla_bridge._backends": with_no_cpu_in_sight,
 }
 
 

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jaxlib import xla_client
 
 from nanguard._compat import private
 from nanguard._trouble import Contained
@@ -59,7 +58,7 @@ def make_sure_of_a_cpu() -> None:
         jax.local_devices(backend="cpu")
     except RuntimeError:
         with Contained('cannot report a check inside a jit unless JAX_PLATFORMS also names "cpu"'):
-            private("xla_bridge._backends")["cpu"] = xla_client.make_cpu_client()
+            private("xla_bridge._backends")["cpu"] = private("lib.xla_client").make_cpu_client()
 
 
 def at_lowering(
