@@ -22,11 +22,14 @@ def _unwatched(model: Model, optimizer: Any = ADAMW, gate: Any = None) -> Any:
 
 
 def _watched(model: Model, **options: Any) -> Any:
+    return compile_guarded(model.step(ADAMW), model, model.arguments(ADAMW), **options)
+
+
+def compile_guarded(step: Any, model: Model, arguments: Tree, **options: Any) -> Any:
     """The program that a call would run. A watched function's own `lower` gives the bare one."""
-    step = model.step(ADAMW)
     guarded = FusedRunner(step, nanguard.watch(step, **options)._guard.options).compiled
     limits = [model.abstract((scalars.MOST,), "float32")] if "spikes" in options else []
-    return guarded.lower(*limits, *model.arguments(ADAMW)).compile(_COMPILER)
+    return guarded.lower(*limits, *arguments).compile(_COMPILER)
 
 
 def _where_finite(loss: jax.Array, grads: Tree, new: Tree, old: Tree) -> Tree:

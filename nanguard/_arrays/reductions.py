@@ -46,7 +46,8 @@ def screen_of_step(
     groups: list[list[_Part]] = []
     small: list[_Part] = []
     for update in digested:
-        if parts[update[0]][0].size > _SMALL:
+        kind = jax.typeof(parts[update[0]][0])
+        if kind.size > _SMALL and kind.memory_space == jax.memory.Space.Device:
             groups.append([(_digest(*zip(*map(parts.pop, update), strict=True)), "digest")])
     for update in unstored:
         if (group := [parts.pop(i) for i in update if i in parts]) and group[0][0].size > _SMALL:
@@ -99,7 +100,7 @@ def _reduce(arrays: Sequence[Any], checks: Sequence[Condition]) -> tuple[jax.Arr
     return lax.reduce(
         (lax.convert_element_type(bad, np.uint32), mixed),
         (np.uint32(0), np.uint32(0)),
-        lambda a, b: (a[0] | b[0], a[1] + b[1]),
+        lambda a, b: (lax.max(a[0], b[0]), a[1] + b[1]),  # GPUs cannot all-reduce with an `or`
         range(mixed.ndim),
     )
 
@@ -158,8 +159,7 @@ def two_words(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _two_halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    halves = lax.bitcast_convert_type(x, np.uint32)
-    return halves[..., 0], halves[..., 1]
+    return two_words(lax.bitcast_convert_type(x, np.uint64))  # two uint32s would not be fused
 
 
 def _two_floats(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -128,6 +128,7 @@ class GuardedProgram:
             if path is not None and not screening.is_unreduced(x)
             if may_rewind or selection.checks(path, x)
         }
+        named = [(path, jnp.asarray(x) if isinstance(x, float) else x) for path, x in named]
         self.scalars, _ = scalars.choose(named, selection, self._options.spikes)
         carried_at = list(map(self.trace.output_paths.index, self.scalars.paths))
         own = StepScreen(self.trace.jaxpr, checks, self.scalars, carried_at, unstored)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.h100.contenders import CONTENDERS
+import nanguard
+from benchmarks.h100.contenders import CONTENDERS, compile_guarded
 from benchmarks.h100.costs import Costs
 from benchmarks.h100.model import ADAMW, Model
 
@@ -37,6 +38,20 @@ def test_the_state_is_neither_read_back_nor_written_twice(guard, per_weight):
     moved = 1e9 * (own.figures()["GB moved"] - bare.figures()["GB moved"])
     assert moved < per_weight * weights
     assert own.temporary_bytes - bare.temporary_bytes < 1.1 * weights
+
+
+def test_an_inner_check_of_a_sharded_array_compiles():
+    """XLA drops its unused checksum, and aborts if what is left is no reduction that NCCL has."""
+    step = jax.jit(lambda x: nanguard.check_finite(x) * 2)
+    found = Costs.of(compile_guarded(step, SMALL, [SMALL.abstract((1024, 64), "float32", "fsdp")]))
+    assert 1 <= len(found.only("collective")) <= 2 and not found.only("callback")
+
+
+def test_a_digest_of_float64_is_made_in_the_updates_own_kernel():
+    with jax.enable_x64(True):
+        step, w = jax.jit(lambda w, g: w - g), UPDATE.abstract((1 << 20,), "float64")
+        found = Costs.of(compile_guarded(step, UPDATE, [w, w]))
+    assert 1e9 * found.figures()["GB moved"] < (3 * 8 + 2.2) * w.size
 
 
 def test_a_branch_and_a_callback_would_be_seen():

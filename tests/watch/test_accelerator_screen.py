@@ -9,7 +9,7 @@ import pytest
 import nanguard
 from nanguard._arrays import reductions
 from nanguard._runners.fused import FusedRunner
-from tests.helpers import assert_same_bits, failure
+from tests.helpers import assert_same_bits, failure, mesh, named
 
 SIZE = 20_000  # large enough for a digest
 ADAM = optax.adam(1e-2)
@@ -83,6 +83,20 @@ def test_each_array_of_an_update_keeps_its_own_condition(as_on_an_accelerator):
     for last, path in [(0.0, "return['mask']"), (3e38, "return['checked']")]:
         step(gradient(last))
         assert [x.path for x in failure(nanguard.sync).report.arrays] == [path]
+
+
+def test_an_update_in_host_memory_is_screened_in_the_step(as_on_an_accelerator, events):
+    host = jax.NamedSharding(mesh(), jax.P(), memory_kind="pinned_host")
+    bare = jax.jit(lambda w, g: w + jax.device_put(g, jax.memory.Space.Host), out_shardings=host)
+    step, w = nanguard.watch(bare, diagnose_timeout=0), jax.device_put(gradient(), host)
+    assert failure(step, step(w, gradient()), gradient(np.inf)).report.arrays[0].posinf == 1
+    assert not named(events, "warning")
+
+
+def test_a_python_float_among_the_results_is_no_wide_scalar(events):
+    step = nanguard.watch(jax.jit(lambda x: (x, {"rate": 0.5})), at="ops")
+    step(gradient())
+    assert step.history["return[1]['rate']"]["values"] == [0.5] and not named(events, "warning")
 
 
 def test_a_weight_and_its_moments_share_one_digest():
