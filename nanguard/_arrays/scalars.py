@@ -38,13 +38,15 @@ class Scalars(NamedTuple):
         """How many follow the screen's head. After wide values, one says how to read them."""
         return len(self.paths) if self.dtype is np.float32 else 2 * len(self.paths) + 1
 
-    def values(self, screen: np.ndarray | bytes) -> np.ndarray:
+    def values(self, screen: np.ndarray | bytes) -> list[float]:
+        """Without numpy, whose code would no longer be in the cache after a step."""
+        after = memoryview(bytes(screen))[screening.HEAD_BYTES :]
         if self.dtype is np.float32:
-            return np.frombuffer(screen, np.float32, -1, screening.HEAD_BYTES)
-        words = np.frombuffer(screen, np.uint32, offset=screening.HEAD_BYTES)
-        if words[-1] == _SUM_OF_FLOATS:
-            return words[:-1].view(np.float32).reshape(-1, 2).sum(axis=1, dtype=np.float64)
-        return words[:-1].view(np.float64)
+            return after.cast("f").tolist()  # type: ignore[return-value]
+        if after[-4:].cast("I")[0] == _BITS:
+            return after[:-4].cast("d").tolist()  # type: ignore[return-value]
+        floats = after[:-4].cast("f")
+        return [low + high for low, high in zip(floats[::2], floats[1::2], strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,7 +197,7 @@ def _screen_and_attach(leaves: Any, checks: Any, scalars: Scalars, values: Any, 
 
 
 def first_spike(scalars: Scalars, screen: np.ndarray, limits: Limits) -> Spike:
-    values = scalars.values(screen)[: scalars.watched]
+    values = np.array(scalars.values(screen)[: scalars.watched], scalars.dtype)
     i = int(_are_spikes(values, limits.on_host, np).argmax())
     return Spike(scalars, i, float(values[i]), float(limits.on_host[i]), limits.usual[i])
 

@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
     @classmethod
     def of_screen(cls, carried: Scalars, screen: np.ndarray) -> Reading:
-        values = carried.values(screen).tolist()
+        values = carried.values(screen)
         return cls(screening.is_finite(screen), dict(zip(carried.paths, values, strict=True)))
 
     @classmethod
@@ -95,10 +95,10 @@ class Call(abc.ABC):
     def step(self) -> int | None:
         return self.options.as_step(self.number)
 
-    def scalar_values(self) -> np.ndarray:
-        """One for each of `scalars.paths`. They keep nothing alive on the device."""
+    def scalar_values(self) -> list[float]:
+        """One for each of `scalars.paths`."""
         screen = screening.read(self.screens[0]) if self.scalars.paths else screening.TRIPPED
-        return self.scalars.values(screen.tobytes())
+        return self.scalars.values(screen)
 
     def reading(self) -> Reading:
         return Reading.of_screen(self.scalars, screening.joined(self.screens))

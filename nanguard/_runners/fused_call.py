@@ -104,7 +104,7 @@ class FusedCall(Call):
         self._screen_bytes = self._screen_bytes or self.runner.poller.read(self.screen)
         return self._screen_bytes.startswith(screening.NO_FLAGS)
 
-    def scalar_values(self) -> np.ndarray:
+    def scalar_values(self) -> list[float]:
         return self.scalars.values(self._screen_bytes or self.runner.poller.read(self.screen))
 
     def has_donated(self) -> bool:

@@ -177,7 +177,7 @@ class Recovery:
     def note_spike(self) -> None:
         """Spikes that the batches keep making are a new level, such as a new dataset brings."""
         call, options, spike = self._call, self._options, self._failure.spike
-        values = call.scalar_values()[: call.scalars.watched].tolist()
+        values = call.scalar_values()[: call.scalars.watched]
         if (
             not spike
             or self.blames_state

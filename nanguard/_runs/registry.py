@@ -95,14 +95,10 @@ class Registry:
 
     def enter(self, leaves: Sequence[Any], arguments: Inputs) -> Visit:
         """Before the call, while its state is still there."""
-        last = self._routine
-        count = last.run.update_count if last else 0
-        if (
-            last
-            and count % _CALLS_PER_FULL_LOOK
-            and (own := last.lineage).holds(own.returned, leaves)
-        ):
-            return Visit(last.arrival, own, count, True, True)
+        if (last := self._routine) and (own := last.lineage).holds(own.returned, leaves):
+            count = last.run.update_count
+            if count % _CALLS_PER_FULL_LOOK:
+                return Visit(last.arrival, own, count, True, True)
         arrival, self._routine, leaves = None, None, list(leaves)
         with Contained("could not tell whose state a call was given"):
             arrival = self._tracker.find(leaves)
@@ -193,10 +189,8 @@ class Registry:
         if visit.is_routine and roles is self._last[0] and (layout := visit.lineage.layout):
             visit.layout = layout
             self._tracker.note_routine(visit.lineage, layout.pick_outputs(call.output_leaves()))
-            visit.lineage.update_count, run.update_count = (
-                visit.update_count,
-                visit.update_count + 1,
-            )
+            visit.lineage.update_count = visit.update_count
+            run.update_count = visit.update_count + 1
             return
         leaves, outputs = list(leaves), list(call.output_leaves())
         layout = visit.layout = self._layout_for(call, leaves, outputs)
@@ -212,9 +206,8 @@ class Registry:
                 visit.checksums += (_checksum(layout, returned),) if visit.checksums else ()
                 is_plain = not (run.is_shared or layout.is_mutable or visit.checksums)
                 if is_plain and visit.arrival.is_identical:
-                    self._routine = Visit(
-                        visit.arrival._replace(sample=None), visit.lineage, 0, True
-                    )
+                    arrival = visit.arrival._replace(sample=None)  # which would keep arrays alive
+                    self._routine = Visit(arrival, visit.lineage, visit.update_count, goes_on=True)
         if layout is not None or run.is_shared:
             visit.lineage.update_count = visit.update_count
             run.update_count = visit.update_count + 1
@@ -264,8 +257,8 @@ class Registry:
             self.note_sizes(run, visit.update_count, call.step(), call.checked, call.sizes)
         if (watched := call.scalars.watched) and passes:
             if run.forerunner or run.is_heir:
-                self._inherit(run, values[:watched].tolist())
-            for i in run.baseline.add(values[:watched].tolist(), (visit.update_count, number)):
+                self._inherit(run, values[:watched])
+            for i in run.baseline.add(values[:watched], (visit.update_count, number)):
                 self._warn_of_climb(call, i)
 
     def _inherit(self, run: Run, values: Sequence[float]) -> None:

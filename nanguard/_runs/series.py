@@ -30,7 +30,7 @@ class Point(NamedTuple):
     update_count: int
     number: Any
     paths: tuple[str, ...]
-    values: np.ndarray
+    values: Any
     counts: bool
 
 
@@ -75,11 +75,11 @@ class Series:
         # An update was taken back if a later call started from the same state, or an earlier one.
         later = np.append(np.minimum.accumulate(updates[::-1])[::-1][1:], np.inf)
         counts = np.array([point.counts for point in points]) & (updates < later)
-        paths, shape = points[-1].paths, points[-1].values.shape
+        paths, shape = points[-1].paths, np.shape(points[-1].values)
         values, has = np.zeros((len(points), *shape)), np.zeros((len(points), len(paths)), bool)
         for i, point in enumerate(points):
             ours, theirs = _shared(paths, point.paths)
-            values[i, ours], has[i, ours] = point.values[theirs], True
+            values[i, ours], has[i, ours] = np.asarray(point.values)[theirs], True
         facts = updates, np.array(steps[1:])
         return [
             Column(path, facts[0][rows], facts[1][rows], values[rows, i], counts[rows])
