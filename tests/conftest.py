@@ -1,3 +1,4 @@
+import math
 import os
 
 import jax
@@ -6,6 +7,7 @@ import pytest
 import nanguard
 from nanguard import _trouble
 from nanguard._compat import platforms
+from nanguard._watch import waiting
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("tests.helpers")
@@ -17,6 +19,7 @@ def clean_slate(monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.delenv("XLA_FLAGS", raising=False)  # subprocesses get one device
     monkeypatch.setattr(_trouble, "reraise_bugs", True)
+    monkeypatch.setattr(waiting, "_LEAST_LOSS", math.inf)  # or a busy machine would be warned of
     _trouble._say_once.cache_clear()
     yield
     nanguard.disable()

@@ -13,6 +13,8 @@ from nanguard._arrays import screening
 from nanguard._watch import settling, waiting
 from tests.helpers import BAD, GOOD, failure, logarithm, named
 
+LEAST_LOSS = waiting._LEAST_LOSS  # before a fixture raises it
+
 
 def test_the_variable_makes_the_switch_read_late(monkeypatch):
     monkeypatch.setenv("NANGUARD_LAG", ' "2" ')
@@ -34,6 +36,7 @@ def test_the_variable_makes_the_switch_read_late(monkeypatch):
     ],
 )
 def test_a_costly_wait_is_told_once(device, host, options, share, events, monkeypatch):
+    monkeypatch.setattr(waiting, "_LEAST_LOSS", LEAST_LOSS)
     now, passes = [1e9], screening.Poller.read
 
     def wait(*args):
