@@ -8,15 +8,16 @@ import numpy as np
 
 from nanguard._arrays import screening
 from nanguard._arrays.screening import Selection, undisturbed
-from nanguard._diagnosis import causes, fusion, growth, hints, kernels, origin, trail
-from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.evidence import Evidence
-from nanguard._diagnosis.growth import Growth
-from nanguard._diagnosis.passes import Birth
-from nanguard._diagnosis.recall import Recall
-from nanguard._diagnosis.search import ReturnsConstant, Search
-from nanguard._diagnosis.tagger import Question, Targets
+from nanguard._diagnosis.explain import causes, describe, growth, hints, trail
+from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.growth import Growth
+from nanguard._diagnosis.origin import fusion, op_by_op
+from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.recall import Recall
+from nanguard._diagnosis.origin.search import ReturnsConstant, Search
+from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._errors import CannotReplay
+from nanguard._execution.budget import Budget
 from nanguard._failure import Replay
 from nanguard._program.interpreter import evaluate
 from nanguard._trouble import Contained
@@ -128,9 +129,9 @@ def blame(
     except NotReproducible:
         raise
     except CannotReplay as error:
-        raise CannotReplay(f"{error}{origin.describe_focus(search.focus)}") from None
+        raise CannotReplay(f"{error}{describe.focus(search.focus)}") from None
     except KeyboardInterrupt:
-        narrowed = origin.describe_focus(search.focus)
+        narrowed = describe.focus(search.focus)
         return Finding(reason=f"diagnosis was interrupted{narrowed}", was_interrupted=True)
     if birth:
         evidence = Evidence(replay.fn, trace, replay.roles, search, birth, Recall(search, birth))
@@ -155,8 +156,8 @@ def _unless_inherited(birth: Birth | None) -> Birth | None:
     """With a bad operand, the real birth was at an operation that had no probe."""
     if birth is None:
         return None
-    values = origin.operand_values(birth)
-    is_birth = np.isfinite(values).all() if values else all(map(kernels.is_finite, birth.operands))
+    values = describe.operand_values(birth)
+    is_birth = np.isfinite(values).all() if values else all(map(op_by_op.is_finite, birth.operands))
     return birth if is_birth else None
 
 
@@ -181,7 +182,7 @@ def _finding(evidence: Evidence, *, compiled_only: bool = False) -> Finding:
             found = dataclasses.replace(found, cause=cause)
             if cause == "integer_overflow" and evidence.wrap:
                 wrap = evidence.wrap.step.as_birth()
-                wrapped = dataclasses.replace(origin.describe(wrap, None), kind=evidence.kind)
+                wrapped = dataclasses.replace(describe.origin(wrap, None), kind=evidence.kind)
                 steps = _leading_to(evidence, found)
                 found = dataclasses.replace(found, origin=wrapped, trail=steps, birth=wrap)
             found = dataclasses.replace(found, hint=hints.explain(cause, evidence))
@@ -199,7 +200,7 @@ def _origin_of(evidence: Evidence) -> Finding:
     birth, path = evidence.birth, evidence.input_path
     return Finding(
         verdict="input" if path else "computed",
-        origin=origin.describe(birth, path),
+        origin=describe.origin(birth, path),
         birth=birth,
         is_given=evidence.is_only_passed_on if path else birth.written,
     )

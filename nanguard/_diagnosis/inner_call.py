@@ -14,10 +14,10 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import is_inexact, is_on_device
 from nanguard._compat import eager
-from nanguard._diagnosis import kernels
-from nanguard._diagnosis.budget import Budget
+from nanguard._diagnosis.origin import op_by_op
 from nanguard._errors import CannotReplay
 from nanguard._events import emitting
+from nanguard._execution.budget import Budget
 from nanguard._failure import Replay
 from nanguard._program.trace import Trace
 
@@ -78,4 +78,4 @@ class _Ancestry:
 
 
 def _is_bad(value: Any) -> bool:
-    return is_inexact(value) and not kernels.is_finite(value)
+    return is_inexact(value) and not op_by_op.is_finite(value)

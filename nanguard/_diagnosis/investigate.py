@@ -22,9 +22,9 @@ from nanguard._diagnosis import (
     what_ifs,
 )
 from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
-from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.tagger import Question, Targets
+from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._errors import CannotReplay, LibraryReadsValues
+from nanguard._execution.budget import Budget
 from nanguard._failure import Failure, Past, Replay
 from nanguard._inline.check import join
 from nanguard._options import Options

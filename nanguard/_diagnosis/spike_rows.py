@@ -9,7 +9,7 @@ import numpy as np
 from nanguard._arrays import naming
 from nanguard._arrays.scalars import Spike
 from nanguard._diagnosis import batches
-from nanguard._diagnosis.budget import Budget
+from nanguard._execution.budget import Budget
 from nanguard._failure import Replay
 from nanguard.report import WhatIf
 

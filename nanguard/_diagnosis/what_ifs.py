@@ -11,10 +11,11 @@ from nanguard._arrays import naming, screening
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.screening import Selection
 from nanguard._compat import jaxprs, jits
-from nanguard._diagnosis import batches, origin
+from nanguard._diagnosis import batches
 from nanguard._diagnosis.blame import Finding, is_finite_with
-from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.passes import Birth
+from nanguard._diagnosis.explain import describe
+from nanguard._diagnosis.origin.passes import Birth
+from nanguard._execution.budget import Budget
 from nanguard._failure import Replay
 from nanguard._program import capture
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
@@ -45,7 +46,7 @@ def _without_rows(replay: Replay, selection: Selection, birth: Birth) -> WhatIf 
     batch = batches.leaves_with_rows(replay, size)
     if not batch or not is_inexact(result) or _mixes_rows(birth):
         return None
-    bad = jnp.isnan(result) if origin.kind_of(birth) == "nan" else jnp.isinf(result)
+    bad = jnp.isnan(result) if describe.kind_of(birth) == "nan" else jnp.isinf(result)
     is_bad = np.asarray(bad.any(axis=tuple(range(1, result.ndim))))
     if is_bad.sum() > max(1, size * _FEW_ROWS) or is_bad.all():
         return None

@@ -11,7 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import nanguard
 from nanguard._bundle import exported
-from nanguard._diagnosis import kernels, tags
+from nanguard._diagnosis.origin import op_by_op, tags
 from nanguard._program import build
 from nanguard._program.interpreter import Tagged
 from tests.helpers import BAD, assert_blames_culprit, failure, mesh, named
@@ -117,6 +117,6 @@ def test_large_results_share_the_tags_that_they_inherit_unchanged():
     x = jnp.ones(1 << 21).at[5].set(jnp.inf)
     given = Tagged(x, tags.of_source(x, tags.DTYPE(3)))
     program = build.for_replay(jax.make_jaxpr(lambda x: (-x, jnp.sin(x)))(x), compiled=True)
-    (negated,), (sine,) = (kernels.apply(op, [given], tags.DTYPE(7))[0] for op in program.ops)
+    (negated,), (sine,) = (op_by_op.apply(op, [given], tags.DTYPE(7))[0] for op in program.ops)
     assert negated.tag is given.tag
     assert sine.tag[5] == 3 != given.tag[5]  # the Inf has become NaN

@@ -14,7 +14,7 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 
 import nanguard
-from nanguard._diagnosis import rules, search, tagger, tags, trials
+from nanguard._diagnosis.origin import rules, search, suspects, tagger, tags
 from nanguard._program import build
 from nanguard._program.interpreter import Tagged
 from tests.helpers import assert_blames_culprit
@@ -118,7 +118,7 @@ def test_an_origin_that_trials_cannot_settle_is_said_to_be_uncertain():
     def step(x):
         return on_host(np.negative)(lax.map(jnp.log, x))[-1]
 
-    report = nanguard.diagnose(jax.jit(step), -np.ones(2 * trials.MOST_SUSPECTS, np.float32))
+    report = nanguard.diagnose(jax.jit(step), -np.ones(2 * suspects.MOST_SUSPECTS, np.float32))
     assert report.origin is None
     assert "uncertain" in report.reason
     assert "pure_callback" in report.reason

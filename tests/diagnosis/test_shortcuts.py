@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import nanguard
-from nanguard._diagnosis import shortcuts
+from nanguard._execution import shortcuts
 from nanguard._program import build
 from nanguard._program.ir import Const
 

@@ -9,7 +9,8 @@ import pytest
 from jax.experimental import io_callback
 
 import nanguard
-from nanguard._diagnosis import budget, kernels
+from nanguard._diagnosis.origin import op_by_op
+from nanguard._execution import budget
 from tests import training
 from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, logarithm
 
@@ -63,7 +64,7 @@ def test_an_untraceable_function_still_raises_with_statistics():
 
 
 def test_an_error_in_nanguard_does_not_replace_the_users_failure(monkeypatch, as_released):
-    monkeypatch.setattr(kernels, "apply", lambda *args: 1 / 0)
+    monkeypatch.setattr(op_by_op, "apply", lambda *args: 1 / 0)
     report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
     assert (report.verdict, report.arrays[0].nan) == ("undiagnosed", 1)
     assert "ZeroDivisionError" in report.reason
@@ -94,7 +95,7 @@ def test_a_long_diagnosis_says_so_and_ctrl_c_ends_it(monkeypatch, capfd):
         signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(budget, "_NOTICE_AFTER", 0)
-    monkeypatch.setattr(kernels, "apply", interrupted)
+    monkeypatch.setattr(op_by_op, "apply", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
     signal.signal(signal.SIGINT, handler)

@@ -9,7 +9,7 @@ import pytest
 from flax.training import checkpoints
 
 import nanguard
-from nanguard._diagnosis import search
+from nanguard._diagnosis.origin import search
 from tests.helpers import BAD, GOOD, failure, logarithm, run, script
 from tests.watch.test_signals import handling, signal_next
 

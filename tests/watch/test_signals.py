@@ -18,7 +18,7 @@ import pytest
 import nanguard
 from nanguard import _signals
 from nanguard._arrays import screening
-from nanguard._diagnosis import search
+from nanguard._diagnosis.origin import search
 from nanguard._runners import tape
 from tests.helpers import BAD, GOOD, assert_blames_culprit, failure, logarithm, named, sharded
 

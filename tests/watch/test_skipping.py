@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import nanguard
-from nanguard._diagnosis import search
+from nanguard._diagnosis.origin import search
 from nanguard._runners import tape
 from tests import training
 from tests.helpers import (

@@ -12,9 +12,9 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_in_host_memory, is_inexact
 from nanguard._compat import jaxprs, jits
-from nanguard._diagnosis import kernels, rules, tagger, tags
-from nanguard._diagnosis.tagger import Question, Tagger
-from nanguard._diagnosis.zeros import NEVER_ZERO
+from nanguard._diagnosis.explain.zeros import NEVER_ZERO
+from nanguard._diagnosis.origin import op_by_op, rules, tagger, tags
+from nanguard._diagnosis.origin.tagger import Question, Tagger
 from nanguard._program.interpreter import Progress, Tagged
 from nanguard._program.ir import Const, Loop, Op, Program, Var
 
@@ -49,7 +49,7 @@ def run(
     """Each output goes to `on_output`, with its position, and is not kept."""
     meter = _EagerMeter(program, on_output)
     tagged = [
-        Tagged(x, tags.of_source(x, _OLD) if is_inexact(x) and not kernels.is_finite(x) else None)
+        Tagged(x, tags.of_source(x, _OLD) if is_inexact(x) and not op_by_op.is_finite(x) else None)
         for x in inputs
     ]
     meter.run(Program(program.inputs, program.ops, []), tagged)
@@ -109,13 +109,13 @@ class _EagerMeter(Tagger):
 
         results, readings = jits.plain_jit(compiled)(inputs)
         self.readings.update(zip(inner, jax.device_get(readings), strict=True))
-        return [kernels.without_clean_tag(x) for x in results]
+        return [op_by_op.without_clean_tag(x) for x in results]
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if op.is_fatal_check:
             return []
         label = tags.DTYPE(_OLD + 1 + len(self.readings))
-        results = kernels.apply(op, *self.prepared(op, inputs, label))[0]
+        results = op_by_op.apply(op, *self.prepared(op, inputs, label))[0]
         if _is_measured(op):
             self.readings[op] = jax.device_get(_read(op, inputs, results, label, self.masks))
         return results

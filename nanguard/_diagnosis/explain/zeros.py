@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis import captured, origin
-from nanguard._diagnosis.evidence import Evidence
-from nanguard._diagnosis.lineage import Chain, Element, ElementOp
+from nanguard._diagnosis.explain import captured, describe
+from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp
 from nanguard._program.ir import Const, Var
 from nanguard._render import text
 
@@ -52,24 +52,26 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
         if step.op.name in ("add", "max") and step.results[0].dtype == jnp.float16:
             sources = (evidence.lineage.follow(x) for x in step.inputs if x.value == 0)
             if any(map(_is_scalar_constant, sources)):
-                sentence = f"The constant at {origin.place(step.op)} is 0 in float16, as is any "
+                sentence = f"The constant at {describe.place(step.op)} is 0 in float16, as is any "
                 return Story("lost epsilon", f"{sentence}below 3e-8.")
     total = next((step for step in chain.steps if step.op.name == "reduce_sum"), None)
-    subject = f"The 0 is a sum of zeros at {origin.place(total.op)}, and one" if total else "The 0"
+    subject = (
+        f"The 0 is a sum of zeros at {describe.place(total.op)}, and one" if total else "The 0"
+    )
     if chain.given is not None and isinstance(chain.given.atom, Var):
         return Story("exact", f"{subject} comes from {_argument(evidence, chain.given)}.")
     if chain.given is not None and isinstance(const := chain.given.atom, Const):
         if segment := next((step for step in chain.steps if step.op.name == "scatter-add"), None):
-            where = origin.place(segment.op)
+            where = describe.place(segment.op)
             return Story("exact", f"{subject} is an element that nothing is added to at {where}.")
         if const.aval.shape:
             name = captured.name_of(const, evidence.fn)
             array = f"the captured array {name}" if name else "a captured array"
             return Story("exact", f"{subject} is in {array}, at {list(chain.given.index)}.")
-        return Story("exact", f"{subject} is a constant at {origin.place(const)}.")
+        return Story("exact", f"{subject} is a constant at {describe.place(const)}.")
     if (source := chain.source) is None:
         return Story()
-    found = f"at {origin.place(source.op)}: {equation(source)}."
+    found = f"at {describe.place(source.op)}: {equation(source)}."
     values = [x.value for x in source.inputs]
     if not is_inexact(source.results[0]):
         return Story("exact", f"{subject} is exact, from {found[3:]}")
@@ -81,7 +83,7 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
         if (rounded := _rounded_off(evidence, source)) is None:
             return Story("difference", sentence)
         step, function = rounded
-        sentence += f" The difference was rounded away at {origin.place(step.op)}"
+        sentence += f" The difference was rounded away at {describe.place(step.op)}"
         return Story("cancellation", f"{sentence}: {equation(step)}.", (function,))
     return Story("", f"{subject} arises {found}")
 
@@ -123,7 +125,7 @@ def of_negative(evidence: Evidence, position: int) -> Story:
         if step.op.name not in ("add", "sub") or not is_inexact(step.results[0]):
             continue
         share = abs(step.element.value) / max(abs(x.value) for x in step.inputs)
-        found = f"at {origin.place(step.op)}: {equation(step)}."
+        found = f"at {describe.place(step.op)}: {equation(step)}."
         if share <= min(float(jnp.finfo(step.results[0].dtype).eps) * _ROUNDING_ERRORS, 0.02):
             return Story("cancellation", f"It is within rounding of 0, from a cancellation {found}")
         if share < 0.5:
@@ -132,7 +134,7 @@ def of_negative(evidence: Evidence, position: int) -> Story:
         value = text.number(chain.given.value)
         return Story("exact", f"Its sign comes from {_argument(evidence, chain.given)}, {value}.")
     if chain.source is not None:
-        found = f"{origin.place(chain.source.op)}: {equation(chain.source)}"
+        found = f"{describe.place(chain.source.op)}: {equation(chain.source)}"
         return Story("exact", f"It turns negative at {found}.")
     return Story()
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._compat import platforms
-from nanguard._diagnosis import derivatives, nan_decisions, origin, trail, wraps
-from nanguard._diagnosis.lineage import Chain, Element, ElementOp, Lineage
-from nanguard._diagnosis.passes import Birth
-from nanguard._diagnosis.recall import Recall
-from nanguard._diagnosis.search import Search
+from nanguard._diagnosis.explain import derivatives, describe, nan_decisions, trail, wraps
+from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage
+from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.recall import Recall
+from nanguard._diagnosis.origin.search import Search
 from nanguard._program.ir import Branch, Const, Mapped, Op, Var
 from nanguard._program.trace import Trace
 from nanguard._roles import Roles
@@ -53,7 +53,7 @@ class Evidence:
     def as_passed(self) -> Any:
         """For an argument: the culprit element, before JAX cast it."""
         position = self.trace.input_paths.index(self.input_path or "")
-        return origin.element(self.search.inputs[position], self.birth.index)
+        return describe.element(self.search.inputs[position], self.birth.index)
 
     def path_of(self, argument: Var) -> str:
         return self.trace.input_paths[self.search.program.inputs.index(argument)]
@@ -68,12 +68,12 @@ class Evidence:
 
     @functools.cached_property
     def kind(self) -> str:
-        return origin.kind_of(self.birth)
+        return describe.kind_of(self.birth)
 
     @functools.cached_property
     def values(self) -> list[Any]:
         """The operands at the culprit element, if the operation is elementwise."""
-        return origin.operand_values(self.birth)
+        return describe.operand_values(self.birth)
 
     @functools.cached_property
     def passage(self) -> list[tuple[Op, str]]:

@@ -2,7 +2,7 @@
 
 A rule takes an operation, its operands with their tags, and its results. For each result it gives
 the least tag among the elements that feed each of its elements, in any shape that broadcasts.
-A primitive with no rule is left to `trials`.
+A primitive with no rule is left to `suspects`.
 """
 
 import functools
@@ -17,8 +17,8 @@ from jax import lax
 
 from nanguard._arrays.predicates import is_discrete, is_inexact
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import tags, trials
-from nanguard._diagnosis.tags import CLEAN
+from nanguard._diagnosis.origin import suspects, tags
+from nanguard._diagnosis.origin.tags import CLEAN
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
 
@@ -46,7 +46,7 @@ def inherited(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
 
 
 def has_rule(op: Op) -> bool:
-    return _rule_for(op) is not trials.inherited
+    return _rule_for(op) is not suspects.inherited
 
 
 def is_elementwise(op: Op) -> bool:
@@ -74,7 +74,7 @@ def takes_tags(value: Any) -> bool:
 
 
 def _rule_for(op: Op) -> Rule:
-    return _same if op.hands_over else _RULES.get(op.name, trials.inherited)
+    return _same if op.hands_over else _RULES.get(op.name, suspects.inherited)
 
 
 def full(x: Tagged) -> Any:
@@ -317,7 +317,7 @@ def _contracted_by_group(op: Op, operands: list[Tagged], results: list[Any]) -> 
     numbers = op.params["ragged_dot_dimension_numbers"]
     is_plain = rows.value.ndim == 2 and numbers.dot_dimension_numbers[0][0] in ([1], (1,))
     if not is_plain or weights.tag is not None or tuple(numbers.lhs_ragged_dimensions) != (0,):
-        return trials.inherited(op, operands, results)
+        return suspects.inherited(op, operands, results)
     return [_place(_reduce(full(rows), 1), [0], results[0])]
 
 

@@ -11,15 +11,15 @@ import numpy as np
 from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_in_host_memory
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import rules
-from nanguard._diagnosis.passes import Birth, Path
+from nanguard._diagnosis.origin import rules
+from nanguard._diagnosis.origin.passes import Birth, Path
 from nanguard._program import source_lines
 from nanguard._program.ir import Const, Loop, Op
 from nanguard._render import strict_json, text
 from nanguard.report import Frame, Origin
 
 
-def describe(birth: Birth, input_path: str | None) -> Origin:
+def origin(birth: Birth, input_path: str | None) -> Origin:
     kind, value = kind_of(birth), str(element(birth.result, birth.index))
     result = statistics.summarize_leaf(input_path or "result", birth.result)
     op = birth.path[-1]
@@ -57,13 +57,13 @@ def place(source: Op | Const) -> str:
     return f"{line} (inside {text.place(inside.file, inside.line)})"
 
 
-def describe_focus(focus: Path) -> str:
+def focus(path: Path) -> str:
     """Say how far a search that was cut short had come."""
-    ops = [step for step in focus if isinstance(step, Op)]
+    ops = [step for step in path if isinstance(step, Op)]
     if not ops:
         return ""
     frame = ops[-1].site.user_frame or Frame()
-    iterations = _loop_positions(focus)[0]
+    iterations = _loop_positions(path)[0]
     where = f", loop iteration {' > '.join(map(str, iterations))}" if iterations else ""
     return f"; it had got as far as {ops[-1].name} at {text.place(frame.file, frame.line)}{where}"
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis import tags
-from nanguard._diagnosis.tags import CLEAN
+from nanguard._diagnosis.origin import tags
+from nanguard._diagnosis.origin.tags import CLEAN
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
 

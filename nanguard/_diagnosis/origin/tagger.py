@@ -12,7 +12,7 @@ from jax import lax
 
 from nanguard._arrays.predicates import is_discrete, is_inexact
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import rules, tags
+from nanguard._diagnosis.origin import rules, tags
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
 from nanguard._program.ir import Branch, Const, Loop, Op, Var
 

@@ -18,14 +18,14 @@ from jax import lax
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import kernels, rules, tagger, tags
-from nanguard._diagnosis.tagger import Question, Tagger, Targets, picked_by
+from nanguard._diagnosis.origin import op_by_op, rules, tagger, tags
+from nanguard._diagnosis.origin.tagger import Question, Tagger, Targets, picked_by
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import ENDLESS, Interpreter, Progress, Tagged
 from nanguard._program.ir import Branch, Loop, Mapped, Op, Var
 
 if TYPE_CHECKING:
-    from nanguard._diagnosis.search import Search
+    from nanguard._diagnosis.origin.search import Search
 
 # Operations from the outermost in, each loop or branch followed by its iteration or arm; or one
 # input of the program.
@@ -181,7 +181,7 @@ class Pass(Tagger):
         if is_source and not isinstance(value, jax.Array):
             with np.errstate(over="ignore"):  # JAX narrows a float64 on its way in
                 value = np.asarray(value, var.aval.dtype)
-        if not is_source or (self.eager and kernels.is_finite(value)):
+        if not is_source or (self.eager and op_by_op.is_finite(value)):
             return Tagged(value)
         tag = tags.of_source(value, self.claim((var,), 1)[0])
         if inf_is_legal:
@@ -219,7 +219,7 @@ class Pass(Tagger):
         path = (*self.path, op)
         inputs, label = self.prepared(op, inputs, self.claim(path, 1)[0])
         if self.eager:
-            results, least = kernels.apply(op, inputs, label)
+            results, least = op_by_op.apply(op, inputs, label)
         else:
             results, least = self.apply(op, inputs, label), []
         if (
@@ -251,7 +251,7 @@ class Pass(Tagger):
 
     def full_tag(self, x: Tagged) -> Any:
         if self.eager and rules.takes_tags(x.value):
-            return kernels.full_tag(x)
+            return op_by_op.full_tag(x)
         return super().full_tag(x)
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
@@ -261,13 +261,13 @@ class Pass(Tagger):
             self.least[var] = tagger.least(x.tag)
             return super().observe(var, x)
         if var not in self.least:
-            self.least[var] = kernels.least(x.tag)
+            self.least[var] = op_by_op.least(x.tag)
         if var in self.targets:
             self.state = min(self.state, self.birth_at_target(var, self.least[var]))
         return Tagged(x.value) if self.least[var][1] == tags.CLEAN else x
 
     def without_births(self) -> Tagger:
-        return (kernels.OpByOp if self.eager else Tagger)({}, self.question, label=tags.CLEAN)
+        return (op_by_op.OpByOp if self.eager else Tagger)({}, self.question, label=tags.CLEAN)
 
     def unobserved(self) -> Interpreter:
         return self.without_births() if self.eager else super().unobserved()

@@ -8,7 +8,7 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_discrete
 from nanguard._compat import jaxprs
-from nanguard._diagnosis.lineage import Element, ElementOp, Lineage, kind_of
+from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage, kind_of
 from nanguard._program.ir import Const, Op, Program
 
 _ARITHMETIC = """

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nanguard._diagnosis.lineage import Element, ElementOp, Lineage
-from nanguard._diagnosis.passes import Birth
-from nanguard._diagnosis.recall import Recall
-from nanguard._diagnosis.search import Search
+from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage
+from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.recall import Recall
+from nanguard._diagnosis.origin.search import Search
 from nanguard._program.ir import Atom, Op, Program
 
 # Functions whose derivative is unbounded somewhere, and the operations where that shows.

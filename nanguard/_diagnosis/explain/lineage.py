@@ -10,9 +10,10 @@ import numpy as np
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
-from nanguard._diagnosis import kernels, origin, rules, tags
-from nanguard._diagnosis.passes import Birth, Path
-from nanguard._diagnosis.recall import Recall
+from nanguard._diagnosis.explain import describe
+from nanguard._diagnosis.origin import op_by_op, rules, tags
+from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.recall import Recall
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
@@ -67,7 +68,7 @@ class ElementOp:
         return Birth(path, False, self.operands, self.results, position, flat_index, {})
 
     def operand(self, position: int, index: tuple[int, ...]) -> Element:
-        value = origin.element(self.operands[position], index)
+        value = describe.element(self.operands[position], index)
         return Element(self.element.context, self.op.inputs[position], index, value)
 
 
@@ -158,13 +159,13 @@ class Lineage:
         found = []
         for atom, array in zip(floats, self._arrays(element.context, floats), strict=True):
             index = unravel(int(_ranks(array, "finite").argmin()), array.shape)
-            found.append(Element(element.context, atom, index, origin.element(array, index)))
+            found.append(Element(element.context, atom, index, describe.element(array, index)))
         finite = (x for x in found if np.isfinite(x.value))
         return max(finite, key=lambda x: abs(x.value), default=None)
 
     def read(self, context: Path, atom: Atom, index: tuple[int, ...] = ()) -> Element:
         return Element(
-            context, atom, index, origin.element(self._arrays(context, [atom])[0], index)
+            context, atom, index, describe.element(self._arrays(context, [atom])[0], index)
         )
 
     def _like_result(self, step: ElementOp, last: bool) -> Element | None:
@@ -210,7 +211,7 @@ class Lineage:
             raise CannotReplay(f"{op.name} has operands that cannot be copied to the host")
         arrays = self._arrays(element.context, atoms)
         operands, results = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
-        value = origin.element(results[op.outputs.index(element.atom)], element.index)  # type: ignore[arg-type]
+        value = describe.element(results[op.outputs.index(element.atom)], element.index)  # type: ignore[arg-type]
         return ElementOp(dataclasses.replace(element, value=value), op, operands, results)
 
     def _arrays(self, context: Path, atoms: list[Atom]) -> list[np.ndarray]:
@@ -288,7 +289,7 @@ def _by_rule(step: ElementOp, kind: str, positions: list[int], last: bool) -> El
 
     def arriving(marks: dict[int, np.ndarray]) -> int:
         operands = [Tagged(x, marks.get(i)) for i, x in enumerate(step.operands)]
-        arrived = kernels.inherited(op, operands, step.results)[result]
+        arrived = op_by_op.inherited(op, operands, step.results)[result]
         return int(np.broadcast_to(arrived, step.results[result].shape)[step.element.index])
 
     ranks = {i: _ranks(step.operands[i], kind) for i in positions}

@@ -8,8 +8,8 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import captured, origin, zeros
-from nanguard._diagnosis.evidence import Evidence
+from nanguard._diagnosis.explain import captured, describe, zeros
+from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._program import source_lines
 from nanguard._program.ir import Const
 from nanguard._render import text
@@ -101,7 +101,7 @@ def _bad_constant(evidence: Evidence) -> str:
 @_hint("mask")
 def _mask(evidence: Evidence) -> str:
     written = evidence.constant.atom if evidence.constant else None
-    where = f" at {origin.place(written)}" if isinstance(written, Const) else ""
+    where = f" at {describe.place(written)}" if isinstance(written, Const) else ""
     fact = f"An Inf that is written{where} became NaN here"
     if evidence.op.name == "sub":
         return f"""{fact}: inf - inf, as when a softmax row is masked throughout. For that, pass
@@ -155,7 +155,7 @@ def _pole(evidence: Evidence) -> str:
         return f"This is the log of 0. {story.sentence} {_for_log(evidence, story)}"
     total = evidence.chain(0).source if values == [0, 0] else None
     if total is not None and total.op.name == "reduce_sum" and not total.operands[0].size:
-        return f"This is 0 / 0, from a sum over an empty array at {origin.place(total.op)}."
+        return f"This is 0 / 0, from a sum over an empty array at {describe.place(total.op)}."
     fact = "This is 0 / 0." if values == [0, 0] else "This divides by 0."
     return f"{fact} {story.sentence} {_for_division(evidence, story)}"
 
@@ -169,9 +169,7 @@ def _limit(evidence: Evidence) -> str:
         if step.op.name in ("logistic", "tanh", "erf"):
             is_sigmoid = (evidence.op.name, step.op.name) == ("log1p", "logistic")
             advice = _WITHOUT_SUBTRACTING["logistic"] if is_sigmoid else ""
-            return (
-                f"Rounding made it so at {origin.place(step.op)}: {zeros.equation(step)}. {advice}"
-            )
+            return f"Rounding made it so at {describe.place(step.op)}: {zeros.equation(step)}. {advice}"
     return ""
 
 
@@ -228,8 +226,8 @@ def _singular_derivative(evidence: Evidence) -> str:
         if not (floor and isinstance(floor.atom, Const) and floor.value == value):
             return fact
         enough = math.sqrt(float(jnp.finfo(evidence.dtype).tiny))
-        return f"""{fact} That is the floor at {origin.place(floor.atom)}: enough for the value, and
-            too small for its derivative. One of {10 ** math.ceil(math.log10(enough)):g} is safe."""
+        return f"""{fact} That is the floor at {describe.place(floor.atom)}: enough for the value,
+            and too small for its derivative. One of {10 ** math.ceil(math.log10(enough)):g} is safe."""
     point = {"acos": "1 and -1", "asin": "1 and -1", "acosh": "1", "atan2": "(0, 0)"}.get(name, "0")
     kin = " (and so of a norm or a standard deviation)" if name == "sqrt" else ""
     return f"""At {point} the value is finite, but the derivative of {name}{kin} that is taken
@@ -240,8 +238,8 @@ def _singular_derivative(evidence: Evidence) -> str:
 @_hint("masked_gradient")
 def _masked_gradient(evidence: Evidence) -> str:
     assert evidence.where is not None
-    fact = f"""The `where` at {origin.place(evidence.where)} discards this element, but the gradient
-        still passes through it, and its zero cotangent times NaN or Inf is NaN."""
+    fact = f"""The `where` at {describe.place(evidence.where)} discards this element, but the
+        gradient still passes through it, and its zero cotangent times NaN or Inf is NaN."""
     if evidence.is_input:
         return f"""{fact} Replace the bad elements of {evidence.input_path} before any arithmetic,
             with `jnp.where(ok, x, 0)`, and keep the mask."""
@@ -288,7 +286,7 @@ def _for_exponential(evidence: Evidence) -> str:
     if maker is not None and maker.name == "div" and not maker.backward and maker in later[:3]:
         return "For a ratio of exponentials use `jax.nn.softmax` or `jax.nn.sigmoid`."
     if maker is not None and maker.name == "mul" and not maker.backward and maker is later[0]:
-        return f"""It is multiplied by 0 at {origin.place(maker)}. Mask the exponent instead:
+        return f"""It is multiplied by 0 at {describe.place(maker)}. Mask the exponent instead:
             `jnp.exp(jnp.where(mask, x, -jnp.inf))`."""
     return ""
 

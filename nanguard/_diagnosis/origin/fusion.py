@@ -6,9 +6,9 @@ bad on its own and healthy in the compiled step.
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jits
-from nanguard._diagnosis import kernels, rules
-from nanguard._diagnosis.passes import Birth
-from nanguard._diagnosis.recall import Recall
+from nanguard._diagnosis.origin import op_by_op, rules
+from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.recall import Recall
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Atom, Mapped, Op, Program, Var
 
@@ -34,7 +34,7 @@ def may_vanish(recall: Recall, birth: Birth) -> bool:
     result = after[-1].outputs[birth.position if after[-1] is source else 0]
     part = Program(inputs, ops, [result])
     values = recall.values(tuple(context), inputs)
-    return kernels.is_finite(jits.plain_jit(lambda xs: evaluate(part, xs))(values)[0])
+    return op_by_op.is_finite(jits.plain_jit(lambda xs: evaluate(part, xs))(values)[0])
 
 
 def _before(program: Program, source: Op) -> list[Op]:

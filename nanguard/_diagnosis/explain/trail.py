@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis import kernels, origin, rules
-from nanguard._diagnosis.passes import Birth, Path
-from nanguard._diagnosis.search import Search
+from nanguard._diagnosis.explain import describe
+from nanguard._diagnosis.origin import op_by_op, rules
+from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.search import Search
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
 from nanguard._trouble import Contained
 from nanguard.report import Frame, TrailStep
@@ -23,7 +24,7 @@ def passage(search: Search, birth: Birth) -> list[tuple[Op, str]]:
     steps = [
         (op, birth.carriers[var]) for op, var in chain if is_inexact(var.aval) and not op.is_alarm
     ]
-    kinds = [origin.kind_of(birth), *(kind for _, kind in steps)]
+    kinds = [describe.kind_of(birth), *(kind for _, kind in steps)]
     if kinds[0] == kinds[-1] == "inf":  # other elements turned NaN on the way, and were dropped
         return [(op, "inf") for op, _ in steps]
     # A loop's result can be NaN though the iteration that was opened gave only Inf.
@@ -47,9 +48,9 @@ def _seen_to_make_nan(birth: Birth, holder: Op) -> Op | None:
 
 def _makes_nan(search: Search, holder: Op) -> Op | None:
     birth = search.asking(births="nan").run()
-    if birth is None or holder not in birth.path or all(map(kernels.is_finite, birth.operands)):
+    if birth is None or holder not in birth.path or all(map(op_by_op.is_finite, birth.operands)):
         return None
-    values = origin.operand_values(birth)
+    values = describe.operand_values(birth)
     return birth.path[-1] if not values or np.isinf(values).any() else None  # type: ignore[return-value]
 
 
@@ -58,7 +59,7 @@ def shown(birth: Birth, steps: list[tuple[Op, str]]) -> tuple[TrailStep, ...]:
     trail: list[TrailStep] = []
     last = birth.path[-1]
     previous = last.site.user_frame if isinstance(last, Op) else None
-    kind = origin.kind_of(birth)
+    kind = describe.kind_of(birth)
     for op, leaving in steps:
         frame = op.site.user_frame or Frame()
         is_news = frame.file and frame != previous and not rules.only_moves_data(op)
@@ -113,7 +114,7 @@ def _chain(
     arm = rest.pop(0) if isinstance(rest[0], int) else 0
     inner = head.body if isinstance(head, Loop) else head.programs[arm]  # type: ignore[index]
     inside = _chain(inner, tuple(rest), birth, targets)
-    left_as = birth.carriers[inside[-1][1]] if inside else origin.kind_of(birth)
+    left_as = birth.carriers[inside[-1][1]] if inside else describe.kind_of(birth)
     changed_later = var is not None and birth.carriers[var] != left_as
     return inside + [(head, var)] * changed_later + chain[::-1]
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis import rules, tags
-from nanguard._diagnosis.lineage import Chain, Element, ElementOp, Lineage, kind_of
-from nanguard._diagnosis.passes import Birth, Path
-from nanguard._diagnosis.tagger import Question, Tagger
+from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage, kind_of
+from nanguard._diagnosis.origin import rules, tags
+from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.tagger import Question, Tagger
 from nanguard._program.interpreter import Tagged, evaluate
 from nanguard._program.ir import Loop, Program, Var
 

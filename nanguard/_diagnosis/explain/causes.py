@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis import derivatives, kernels, rules
-from nanguard._diagnosis.evidence import Evidence
+from nanguard._diagnosis.explain import derivatives
+from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.origin import op_by_op, rules
 from nanguard._program.idioms import EXTREMA
 from nanguard._program.ir import Const
 
@@ -84,7 +85,7 @@ def _of_constant(evidence: Evidence) -> str:
 def _is_singular(evidence: Evidence) -> bool:
     op = evidence.op
     if op.name == "cholesky":
-        return all(map(kernels.is_finite, evidence.birth.operands))
+        return all(map(op_by_op.is_finite, evidence.birth.operands))
     if op.name == "triangular_solve":
         if op.params["unit_diagonal"] or evidence.matrix is None:
             return False
@@ -108,7 +109,7 @@ def _of_arithmetic(evidence: Evidence) -> str:
         return "outside_domain"
     # Of an array that could not be looked into, a written Inf may be the real reason.
     is_seen = evidence.step is not None or rules.is_elementwise(evidence.op)
-    is_finite = is_seen or all(map(kernels.is_finite, evidence.birth.operands))
+    is_finite = is_seen or all(map(op_by_op.is_finite, evidence.birth.operands))
     return "overflow" if name in _GROWING and is_finite else "unknown"
 
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays import naming
-from nanguard._diagnosis import origin
-from nanguard._diagnosis.evidence import Evidence
-from nanguard._diagnosis.lineage import Element, Lineage
-from nanguard._diagnosis.recall import Recall
+from nanguard._diagnosis.explain import describe
+from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.lineage import Element, Lineage
+from nanguard._diagnosis.origin.recall import Recall
 from nanguard._program.ir import Loop, Op, Var
 from nanguard._render import text
 from nanguard._trouble import Contained
@@ -103,7 +103,7 @@ def _stage(evidence: Evidence, link: _Link) -> GrowthStage:
 
 
 def _place(link: _Link) -> str:
-    return origin.place(link.op or link.element.atom)  # type: ignore[arg-type]
+    return describe.place(link.op or link.element.atom)  # type: ignore[arg-type]
 
 
 def _of_argument(evidence: Evidence, element: Element, path: str) -> tuple[str, bool]:

@@ -15,7 +15,8 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_discrete, is_in_host_memory, is_inexact
 from nanguard._compat import jaxprs, jits, platforms
-from nanguard._diagnosis import rules, shortcuts, tagger, tags
+from nanguard._diagnosis.origin import rules, tagger, tags
+from nanguard._execution import shortcuts
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Op, Var
 

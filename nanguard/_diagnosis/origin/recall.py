@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nanguard._diagnosis import rules
-from nanguard._diagnosis.passes import Birth, Decided, Pass, Path
-from nanguard._diagnosis.search import Search
+from nanguard._diagnosis.origin import rules
+from nanguard._diagnosis.origin.passes import Birth, Decided, Pass, Path
+from nanguard._diagnosis.origin.search import Search
 from nanguard._errors import CannotReplay
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis import rules, tags, trials
-from nanguard._diagnosis.budget import Budget
-from nanguard._diagnosis.passes import Birth, Blocks, Pass, Path
-from nanguard._diagnosis.tagger import Question, Targets
+from nanguard._diagnosis.origin import rules, suspects, tags
+from nanguard._diagnosis.origin.passes import Birth, Blocks, Pass, Path
+from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._errors import CannotReplay
+from nanguard._execution.budget import Budget
 from nanguard._program.ir import Loop, Mapped, Op, Program, Var
 
 _MOST_BLOCKS = 1 << 27
@@ -70,7 +70,7 @@ class Search:
         try:
             return self._element(_MOST_BLOCKS)
         except _Unsure:
-            return self._element(trials.MOST_SUSPECTS // 4)
+            return self._element(suspects.MOST_SUSPECTS // 4)
 
     def _element(self, count: int) -> Birth | None:
         blocks = Blocks(0, math.ceil(_most_elements(self.focus) / count), count)
