@@ -11,15 +11,12 @@ import numpy as np
 from nanguard._arrays.predicates import is_inexact
 from nanguard._program.ir import Atom, Const, Op, Program
 
-EXTREMA = {"reduce_max", "reduce_min", "scatter-max", "scatter-min"}
-EXTREMA |= {"reduce_window_max", "reduce_window_min"}
-
 _SHAPING = ("broadcast_in_dim", "convert_element_type", "neg", "pvary", "reshape")
 _NON_FINITE = re.compile(r"[-+_]?(n|neg_?|pos_?)?(inf|infinity|nan)", re.IGNORECASE)
 
 
 def mark(program: Program) -> None:
-    reducing = {op.site.outside_jax for op in program.ops if op.name in EXTREMA}
+    reducing = {op.site.outside_jax for op in program.ops if op.record.is_extremum}
     for op in program.ops:
         for inner in op.programs:
             mark(inner)

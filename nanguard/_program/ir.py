@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs
+from nanguard._program import primitives
 from nanguard._program.source_lines import Site
 
 
@@ -78,6 +79,11 @@ class Op:
     @property
     def params(self) -> dict[str, Any]:
         return self.eqn.params
+
+    @functools.cached_property
+    def record(self) -> primitives.Record:
+        name = "copy" if self.hands_over else self.name
+        return primitives.RECORDS.get(name, primitives.UNKNOWN)
 
     @functools.cached_property
     def is_fatal_check(self) -> bool:

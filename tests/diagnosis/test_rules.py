@@ -17,6 +17,7 @@ import nanguard
 from nanguard._diagnosis.origin import rules, search, suspects, tagger, tags
 from nanguard._program import build
 from nanguard._program.interpreter import Tagged
+from nanguard._program.primitives import RECORDS
 from tests.helpers import assert_blames_culprit
 
 X = np.float32(np.random.default_rng(0).uniform(1, 2, (4, 4)))
@@ -182,5 +183,5 @@ def test_every_primitive_of_jax_is_handled_or_knowingly_left_to_trials():
     ]
     found = {x.name for m in modules for x in vars(m).values() if isinstance(x, Primitive)}
     assert len(found) > 150
-    known = {*rules._RULES, *OPENED, *NO_FLOATS.split(), *LEFT_TO_TRIALS.split()}
+    known = {*rules._RULES, *RECORDS, *OPENED, *NO_FLOATS.split(), *LEFT_TO_TRIALS.split()}
     assert sorted(found - known) == []

@@ -10,20 +10,13 @@ from nanguard._diagnosis.origin.recall import Recall
 from nanguard._diagnosis.origin.search import Search
 from nanguard._program.ir import Atom, Op, Program
 
-# Functions whose derivative is unbounded somewhere, and the operations where that shows.
-_STEEP = """
-    abs acos acosh asin atan2 atanh cbrt cholesky div eig eigh erf_inv integer_pow lgamma log log1p
-    log2 pow qr rsqrt sqrt svd
-""".split()  # noqa: SIM905
-_TERMS = "digamma div exp integer_pow log pow reciprocal rsqrt sqrt triangular_solve".split()  # noqa: SIM905
-
 
 def function_of(program: Program, op: Op) -> Op | None:
     """The steep function whose derivative `op` is a term of, in any mode and at any order.
 
     JAX gives a derivative's operations the call stack of the function, and puts them after it.
     """
-    if not op.site.differentiated or op.name not in _TERMS:
+    if not op.site.differentiated or not op.record.is_derivative_term:
         return None
     ops = list(program.walk())
     if angle := next(
@@ -51,7 +44,7 @@ def function_of(program: Program, op: Op) -> Op | None:
 
 
 def _is_steep(op: Op) -> bool:
-    return op.name in _STEEP and (op.name != "abs" or op.inputs[0].aval.dtype.kind == "c")
+    return bool(op.record.steep_at) and (op.name != "abs" or op.inputs[0].aval.dtype.kind == "c")
 
 
 def is_custom_rule(op: Op) -> bool:

@@ -71,7 +71,7 @@ def focus(path: Path) -> str:
 def operand_values(birth: Birth) -> list[Any]:
     """The operands at the culprit element, where the operation is elementwise."""
     op = birth.path[-1]
-    if not (isinstance(op, Op) and rules.is_elementwise(op)):
+    if not (isinstance(op, Op) and op.record.is_elementwise):
         return []
     return [
         element(

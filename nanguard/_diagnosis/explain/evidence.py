@@ -19,7 +19,6 @@ from nanguard._program.trace import Trace
 from nanguard._roles import Roles
 from nanguard._trouble import Contained
 
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne", "is_finite")
 _LARGEST_MATRIX = 2048
 
 
@@ -211,7 +210,7 @@ class Evidence:
 
     def _comparison(self, decision: Element) -> ElementOp | None:
         step = self.lineage.maker(decision)
-        if step is None or step.op.name in _COMPARISONS:
+        if step is None or step.op.record.compares:
             return step
         if step.op.name == "not":
             return self._comparison(step.inputs[0])

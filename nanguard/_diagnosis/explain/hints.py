@@ -144,7 +144,7 @@ def _outside_domain(evidence: Evidence) -> str:
 @_hint("pole")
 def _pole(evidence: Evidence) -> str:
     name, values = evidence.op.name, evidence.values
-    position = 1 if name in ("div", "rem") else 0
+    position = evidence.op.record.pole_operand
     if values[position] != 0 and evidence.is_zero(values[position]):
         return f"{text.number(values[position])} is subnormal, and XLA reads that as 0."
     if values[position] != 0:
@@ -169,7 +169,8 @@ def _limit(evidence: Evidence) -> str:
         if step.op.name in ("logistic", "tanh", "erf"):
             is_sigmoid = (evidence.op.name, step.op.name) == ("log1p", "logistic")
             advice = _WITHOUT_SUBTRACTING["logistic"] if is_sigmoid else ""
-            return f"Rounding made it so at {describe.place(step.op)}: {zeros.equation(step)}. {advice}"
+            where = describe.place(step.op)
+            return f"Rounding made it so at {where}: {zeros.equation(step)}. {advice}"
     return ""
 
 
@@ -225,10 +226,10 @@ def _singular_derivative(evidence: Evidence) -> str:
         fact = f"The derivative of {name} is beyond {evidence.dtype} at {text.number(value)}."
         if not (floor and isinstance(floor.atom, Const) and floor.value == value):
             return fact
-        enough = math.sqrt(float(jnp.finfo(evidence.dtype).tiny))
+        enough = 10 ** math.ceil(math.log10(float(jnp.finfo(evidence.dtype).tiny)) / 2)
         return f"""{fact} That is the floor at {describe.place(floor.atom)}: enough for the value,
-            and too small for its derivative. One of {10 ** math.ceil(math.log10(enough)):g} is safe."""
-    point = {"acos": "1 and -1", "asin": "1 and -1", "acosh": "1", "atan2": "(0, 0)"}.get(name, "0")
+            and too small for its derivative. One of {enough:g} is safe."""
+    point = function.record.steep_at
     kin = " (and so of a norm or a standard deviation)" if name == "sqrt" else ""
     return f"""At {point} the value is finite, but the derivative of {name}{kin} that is taken
         here is not. To get 0 for it there, and the same values, keep the point out of the function:

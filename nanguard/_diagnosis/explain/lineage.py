@@ -21,8 +21,7 @@ from nanguard._trouble import Contained
 
 _MOST_STEPS = 48
 _MOST_ELEMENTS = 1 << 26  # in one operation's operands, which are copied to the host
-_ZERO_IF_ONE_IS = ("reduce_prod", "cumprod", "scatter-mul")
-_ANSWERS = ("lt", "le", "gt", "ge", "eq", "ne", "is_finite", "not", "argmax", "argmin")
+_ANSWERS = ("not", "argmax", "argmin")  # beside the comparisons
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +46,7 @@ class ElementOp:
     @functools.cached_property
     def inputs(self) -> list[Element]:
         """The operands at the element's own position. Empty unless the operation is elementwise."""
-        if not (rules.is_elementwise(self.op) or self.op.name == "select_n"):
+        if not (self.op.record.is_elementwise or self.op.name == "select_n"):
             return []
         places = [
             tuple(min(i, size - 1) for i, size in zip(self.element.index, x.shape, strict=False))
@@ -135,7 +134,7 @@ class Lineage:
                 if op is None:
                     break
                 step = self._step(element, op)
-                is_copy = rules.only_moves_data(op) or op.name == "convert_element_type"
+                is_copy = op.record.only_moves_data or op.name == "convert_element_type"
                 if not is_copy or (feeder := self._like_result(step, False)) is None:
                     return step
                 element = feeder
@@ -171,13 +170,14 @@ class Lineage:
     def _like_result(self, step: ElementOp, last: bool) -> Element | None:
         kind, positions = kind_of(step.element.value), rules.data_positions(step.op)
         is_difference = step.op.name == "sub" and not any(map(self._is_constant, step.inputs))
-        if step.op.name in _ANSWERS or (kind == "zero" and is_difference):
+        is_answer = step.op.record.compares or step.op.name in _ANSWERS
+        if is_answer or (kind == "zero" and is_difference):
             return None  # an operand that is like the result is so by chance
-        is_blend = not (step.inputs or rules.only_moves_data(step.op))
-        if kind == "zero" and is_blend and step.op.name not in _ZERO_IF_ONE_IS:
+        is_blend = not (step.inputs or step.op.record.only_moves_data)
+        if kind == "zero" and is_blend and not step.op.record.underflows:
             # One 0 among the terms of a sum says nothing.
             mixed = [i for i in positions if self._feeder(step, "not zero", [i], last)]
-            is_product = step.op.name in rules.CONTRACTIONS
+            is_product = step.op.record.family == "contraction"
             positions = [i for i in positions if i not in mixed] if is_product or not mixed else []
         return self._feeder(step, kind, positions, last)
 
@@ -200,7 +200,7 @@ class Lineage:
         found = [step.inputs[i] for i in positions if _is_of_kind(step.inputs[i].value, kind)]
         if step.op.name == "select_n":
             found = [x for x in found if x is step.inputs[1 + int(step.inputs[0].value)]]
-        elif step.op.name in ("max", "min", "clamp"):
+        elif step.op.record.family == "choice":
             found = [x for x in found if x.value == step.element.value or np.isnan(x.value)]
         return max(found, key=lambda x: abs(x.value), default=None)
 

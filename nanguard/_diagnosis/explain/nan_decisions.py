@@ -11,13 +11,11 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage, kind_of
-from nanguard._diagnosis.origin import rules, tags
+from nanguard._diagnosis.origin import tags
 from nanguard._diagnosis.origin.passes import Birth, Path
 from nanguard._diagnosis.origin.tagger import Question, Tagger
 from nanguard._program.interpreter import Tagged, evaluate
-from nanguard._program.ir import Loop, Program, Var
-
-_ORDERING = ("lt", "le", "gt", "ge", "argmax", "argmin")
+from nanguard._program.ir import Loop, Op, Program, Var
 
 
 def is_harmful(operand: Element) -> bool:
@@ -30,7 +28,7 @@ def nan_behind(lineage: Lineage, chains: list[Chain]) -> Element | None:
         for step in chain.steps:
             if _blends(step):
                 break
-            for choice in [*_choices(step), *[step.element] * (step.op.name in _ORDERING)]:
+            for choice in [*_choices(step), *[step.element] * _orders(step.op)]:
                 if found := _nan_read_for(lineage, choice):
                     return found
     return None
@@ -104,9 +102,13 @@ def _birth_of_answer(lineage: Lineage, op: Loop, context: Path) -> Birth | None:
     return dataclasses.replace(found, path=(*context, op, 0, *found.path))
 
 
+def _orders(op: Op) -> bool:
+    return op.record.family == "ordering" or op.name in ("argmax", "argmin")
+
+
 def _blends(step: ElementOp) -> bool:
     """Whether it mixes many elements, of which the one that is followed may be only one."""
-    return not (step.inputs or rules.only_moves_data(step.op) or step.op.name == "gather")
+    return not (step.inputs or step.op.record.only_moves_data or step.op.name == "gather")
 
 
 def _choices(step: ElementOp) -> list[Element]:
@@ -119,7 +121,7 @@ def _choices(step: ElementOp) -> list[Element]:
 
 def _nan_read_for(lineage: Lineage, choice: Element) -> Element | None:
     step = lineage.maker(choice)
-    if step is None or step.op.name not in _ORDERING:
+    if step is None or not _orders(step.op):
         return None
     if step.inputs:
         return next((x for x in step.inputs if np.isnan(x.value)), None)

@@ -7,7 +7,7 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain import describe
-from nanguard._diagnosis.origin import op_by_op, rules
+from nanguard._diagnosis.origin import op_by_op
 from nanguard._diagnosis.origin.passes import Birth, Path
 from nanguard._diagnosis.origin.search import Search
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
@@ -15,7 +15,6 @@ from nanguard._trouble import Contained
 from nanguard.report import Frame, TrailStep
 
 _LENGTH = 5
-_CHOOSING = {"min", "max", "reduce_min", "reduce_max", "gather", "scatter", "sort", "top_k"}
 
 
 def passage(search: Search, birth: Birth) -> list[tuple[Op, str]]:
@@ -62,7 +61,7 @@ def shown(birth: Birth, steps: list[tuple[Op, str]]) -> tuple[TrailStep, ...]:
     kind = describe.kind_of(birth)
     for op, leaving in steps:
         frame = op.site.user_frame or Frame()
-        is_news = frame.file and frame != previous and not rules.only_moves_data(op)
+        is_news = frame.file and frame != previous and not op.record.only_moves_data
         if leaving != kind or is_news:
             previous, kind = frame, leaving
             if len(trail) == _LENGTH:
@@ -81,7 +80,7 @@ def _copies(op: Op, sources: Collection[Atom], birth: Birth) -> set[Atom]:
     """The results that can be copies of elements of the sources."""
     held = [atom in sources for atom in op.inputs]
     if not op.programs:
-        is_copy = rules.only_moves_data(op) or op.name in (*_CHOOSING, "convert_element_type")
+        is_copy = op.record.chooses or op.name == "convert_element_type"
         return set(op.outputs) if is_copy and any(held) else set()
     found: set[Atom] = set()
     computed: set[Atom] = set()  # by the branch that ran, whatever the others would have done

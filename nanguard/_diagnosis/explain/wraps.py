@@ -11,12 +11,6 @@ from nanguard._compat import jaxprs
 from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage, kind_of
 from nanguard._program.ir import Const, Op, Program
 
-_ARITHMETIC = """
-    abs add convert_element_type cumprod cumsum dot_general integer_pow mul neg reduce_prod
-    reduce_sum square sub
-""".split()  # noqa: SIM905
-_HASHING = ("and", "or", "xor", "rem", "shift_left", "shift_right_logical")  # wraps are meant there
-
 
 @dataclasses.dataclass(frozen=True)
 class Wrap:
@@ -34,7 +28,7 @@ def find(program: Program, lineage: Lineage, operands: list[Element]) -> Wrap | 
         if kind_of(operand.value) in ("nan", "inf") or isinstance(operand.atom, Const):
             continue
         for step in lineage.follow(operand).steps:
-            if step.op.name in _HASHING:
+            if step.op.record.mixes_bits:
                 break
             if _can_wrap(step.op) and (true := _unwrapped(step)) is not None:
                 return Wrap(step, true)
@@ -44,7 +38,7 @@ def find(program: Program, lineage: Lineage, operands: list[Element]) -> Wrap | 
 def _can_wrap(op: Op) -> bool:
     atoms = (*op.inputs, *op.outputs)
     is_integer = all(is_discrete(atom.aval) and atom.aval.dtype != bool for atom in atoms)
-    return op.name in _ARITHMETIC and is_integer
+    return op.record.wraps and is_integer
 
 
 def _unwrapped(step: ElementOp) -> float | None:

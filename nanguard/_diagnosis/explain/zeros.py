@@ -12,11 +12,6 @@ from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp
 from nanguard._program.ir import Const, Var
 from nanguard._render import text
 
-# With operands that are finite and not zero, these give zero only by underflow.
-NEVER_ZERO = {"mul", "div", "exp", "exp2", "pow", "integer_pow", "square", "logistic", "erfc"}
-NEVER_ZERO |= {"convert_element_type"}
-
-_SATURATING = ("logistic", "tanh", "erf", "erfc", "exp", "cos")
 _PLAIN = ("", "exact", "difference")
 _NEAR = 8  # steps
 _ROUNDING_ERRORS = 64  # units in the last place, that a difference of sums can be off by
@@ -75,7 +70,7 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
     values = [x.value for x in source.inputs]
     if not is_inexact(source.results[0]):
         return Story("exact", f"{subject} is exact, from {found[3:]}")
-    if source.op.name in (*NEVER_ZERO, "reduce_prod", "cumprod") and np.isfinite(values).all():
+    if source.op.record.underflows and np.isfinite(values).all():
         through = ("cdf",) if _is_in_cdf(source) else tuple(chain.names)
         return Story("underflow", f"{subject} is an underflow {found}", through)
     if source.op.name in ("add", "sub"):
@@ -104,7 +99,7 @@ def _rounded_off(evidence: Evidence, difference: ElementOp) -> tuple[ElementOp, 
     """Where an operand of a subtraction lost what set it apart, and the function that it lost."""
     for operand in difference.inputs:
         for step in evidence.lineage.follow(operand).steps[:_NEAR]:
-            if step.op.name in _SATURATING:
+            if step.op.record.limits:
                 is_at_limit = abs(step.element.value) in (1, 2)
                 if is_at_limit and np.isfinite(x := step.inputs[0].value) and x != 0:
                     return step, "cdf" if _is_in_cdf(step) else step.op.name
@@ -113,7 +108,7 @@ def _rounded_off(evidence: Evidence, difference: ElementOp) -> tuple[ElementOp, 
                 small = min(step.inputs, key=lambda x: abs(x.value))
                 is_absorbed = abs(step.element.value) == max(abs(x.value) for x in step.inputs)
                 source = evidence.lineage.follow(small).source if is_absorbed else None
-                underflowed = source is not None and source.op.name in NEVER_ZERO
+                underflowed = source is not None and source.op.record.underflows
                 if is_absorbed and (small.value != 0 or underflowed):
                     return step, "cdf" if _is_in_cdf(step) else ""
     return None

@@ -6,7 +6,7 @@ bad on its own and healthy in the compiled step.
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jits
-from nanguard._diagnosis.origin import op_by_op, rules
+from nanguard._diagnosis.origin import op_by_op
 from nanguard._diagnosis.origin.passes import Birth
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._program.interpreter import evaluate
@@ -62,5 +62,5 @@ def _after(program: Program, source: Op, birth: Birth) -> list[Op]:
 
 
 def _fuses(op: Op) -> bool:
-    is_cheap = rules.is_elementwise(op) or rules.only_moves_data(op)
+    is_cheap = op.record.is_elementwise or op.record.only_moves_data
     return is_cheap and not op.programs and len(op.outputs) == 1

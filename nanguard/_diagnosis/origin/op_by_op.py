@@ -21,7 +21,6 @@ from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Op, Var
 
 _SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
-_SATURATING = ("tanh", "erf", "logistic")  # compiled hastily, these may miss 1 by a last bit
 _NO_BIRTHS = np.full(2, tags.CLEAN)
 
 
@@ -74,12 +73,13 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], l
     ):
         return [Tagged(value) for value in values], []
     is_float = not may_decide and all(is_inexact(x.value) for x in known)
+    blends = op.record.family == "arithmetic" and op.name != "complex"
     found: Sequence[Any]
     if not known and op.name != "gather":
         found = [tags.CLEAN] * len(values)
-    elif rules.blends_elementwise(op) and is_float and len(known) == 1:
+    elif blends and is_float and len(known) == 1:
         found = [known[0].tag]
-    elif rules.blends_elementwise(op) and is_float and all(suits_numpy(x.tag) for x in known):
+    elif blends and is_float and all(suits_numpy(x.tag) for x in known):
         found = [functools.reduce(np.minimum, (np.asarray(x.tag) for x in known))]
     else:
         found = inherited(op, inputs, values)
@@ -90,7 +90,7 @@ def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], l
 def inherited(op: Op, inputs: Sequence[Tagged], results: list[Any]) -> Sequence[Any]:
     """As `rules.inherited`."""
     plan, data = _plan(op), rules.data_positions(op)
-    is_moved = plan.shortcut and rules.only_moves_data(op) and type(results[0]) is np.ndarray
+    is_moved = plan.shortcut and op.record.only_moves_data and type(results[0]) is np.ndarray
     if is_moved and all(x.tag is None or i in data for i, x in enumerate(inputs)):
         moved = [full_tag(x) if i in data else x.value for i, x in enumerate(inputs)]
         return [plan.shortcut(*map(np.asarray, moved))]  # type: ignore[misc]
@@ -174,7 +174,8 @@ def _function(op: Op) -> _Function:
 @functools.lru_cache(maxsize=512)
 def _kernels(function: _Function) -> _Kernels:
     op = function.op
-    unoptimised = function.is_small_on_cpu and op.name not in _SATURATING
+    # Compiled hastily, a function that saturates may miss its limit by a last bit.
+    unoptimised = function.is_small_on_cpu and not op.record.limits
     jit = functools.partial(
         jits.plain_jit,
         compiler_options={"xla_backend_optimization_level": 0} if unoptimised else None,

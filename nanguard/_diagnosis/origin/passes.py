@@ -228,7 +228,7 @@ class Pass(Tagger):
             self.least.update(zip(op.outputs, least, strict=False))
             return results
         # Within one solve or factorisation, the Inf came before the NaN.
-        return self.label_elements(inputs, results, not rules.is_elementwise(op))
+        return self.label_elements(inputs, results, not op.record.is_elementwise)
 
     def label_elements(
         self, inputs: list[Tagged], results: list[Tagged], inf_first: bool

@@ -24,9 +24,7 @@ from nanguard._program.ir import Op
 
 Rule = Callable[[Op, list[Tagged], list[Any]], Sequence[Any]]
 
-CONTRACTIONS = ("dot_general", "conv_general_dilated")
-
-_RULES: dict[str, Rule] = {}
+_RULES: dict[str, Rule] = {}  # by family, or by the name of a primitive
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 
 
@@ -49,20 +47,6 @@ def has_rule(op: Op) -> bool:
     return _rule_for(op) is not suspects.inherited
 
 
-def is_elementwise(op: Op) -> bool:
-    return _rule_for(op) in (_elementwise, _chosen, _compared, _logical)
-
-
-def blends_elementwise(op: Op) -> bool:
-    """Whether each result element is fed by all the operands at its own position."""
-    return _rule_for(op) is _elementwise and op.name != "complex"
-
-
-def only_moves_data(op: Op) -> bool:
-    """Whether the primitive's results hold only copies of its operands' elements."""
-    return _rule_for(op) in (_moved, _same, _selected, _sliced, _updated)
-
-
 def data_positions(op: Op) -> list[int]:
     """The operands that are no index and no predicate."""
     positions = range(len(op.inputs))
@@ -74,7 +58,7 @@ def takes_tags(value: Any) -> bool:
 
 
 def _rule_for(op: Op) -> Rule:
-    return _same if op.hands_over else _RULES.get(op.name, suspects.inherited)
+    return _RULES.get(op.record.family) or _RULES.get(op.name, suspects.inherited)
 
 
 def full(x: Tagged) -> Any:
@@ -117,15 +101,7 @@ def _deciding(x: Tagged) -> Any:
     return x.tag if x.tag is None or is_discrete(x.value) else tags.deciding(x.tag)
 
 
-@_rule("""
-    abs acos acosh acospi add add_any asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
-    bessel_i1e cbrt ceil complex conj convert_element_type cos cosh cospi digamma div erf erf_inv
-    erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma igamma_grad_a igammac imag integer_pow
-    lgamma log log1p log2 log2p1 logistic mul neg nextafter one_minus_square polygamma polynomial
-    pow random_gamma_grad real reciprocal reduce_precision regularized_incomplete_beta rem round
-    rsqrt sign sin sinh sinpi sqrt square sub tan tanh tanpi zeta
-    clz not population_count shift_left shift_right_arithmetic shift_right_logical xor
-""")
+@_rule("arithmetic")
 def _elementwise(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     if op.name == "complex":  # of two bad parts, the real one is more often kept
         real, imaginary = map(full, operands)
@@ -135,14 +111,14 @@ def _elementwise(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence
     return [_least([x.tag for x in operands if is_inexact(x.value)])]
 
 
-@_rule("lt le gt ge lt_to le_to eq ne eq_to is_finite")
+@_rule("ordering equality")
 def _compared(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     tag = _least([_deciding(x) for x in operands])
-    is_sound = op.name in ("eq", "ne", "eq_to", "is_finite") and is_inexact(operands[0].value)
+    is_sound = op.record.family == "equality" and is_inexact(operands[0].value)
     return [tag | tags.INF if is_sound else tag]
 
 
-@_rule("and or")
+@_rule("logic")
 def _logical(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     tag = _least([x.tag for x in operands])
     if results[0].dtype != bool:
@@ -181,7 +157,7 @@ def _where_chosen(x: Tagged, result: Any) -> Any:
     return jnp.where((x.value == result) | jnp.isnan(x.value), x.tag, CLEAN)
 
 
-@_rule("max min clamp")
+@_rule("choice")
 def _chosen(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     chosen = [tag for x in operands if (tag := _where_chosen(x, results[0])) is not None]
     # An Inf that a library starts a max from is no origin if the user's own Inf is there too.
@@ -208,18 +184,12 @@ def _accumulated(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence
     return [lax.cummin(operands[0].tag, op.params["axis"], op.params["reverse"])]
 
 
-@_rule("""
-    copy name stage stop_gradient optimization_barrier pvary device_put xla_metadata_value
-    layout_constraint with_memory_space_constraint
-""")
+@_rule("copy")
 def _same(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     return [CLEAN if x.tag is None else x.tag for x in operands]
 
 
-@_rule("""
-    broadcast_in_dim concatenate pad reshape rev slice split squeeze stack tile transpose unstack
-    sharding_constraint reshard all_gather all_gather_invariant all_to_all ppermute pbroadcast
-""")
+@_rule("move")
 def _moved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     data = data_positions(op)
     return op.apply([full(x) if i in data else x.value for i, x in enumerate(operands)])

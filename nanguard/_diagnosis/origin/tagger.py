@@ -19,8 +19,6 @@ from nanguard._program.ir import Branch, Const, Loop, Op, Var
 # The values whose badness is to be explained; True where only NaN counts.
 Targets = Mapping[Var, bool]
 
-_PRODUCTS = ("mul", "div", "dot_general", "conv_general_dilated")
-
 
 @dataclasses.dataclass(frozen=True)
 class Question:
@@ -71,7 +69,8 @@ class Tagger(Interpreter):
         if op.tests_own_difference:
             return [Tagged(x.value) for x in inputs], label
         if self.question.births == "cotangent":
-            return inputs, label if op.site.on_cotangents and op.name in _PRODUCTS else tags.CLEAN
+            is_product = op.name in ("mul", "div") or op.record.family == "contraction"
+            return inputs, label if op.site.on_cotangents and is_product else tags.CLEAN
         if self.question.births == "nan":
             inputs = list(map(_without_inf, inputs))
         return inputs, tags.UNREAD if op.is_fill else label
@@ -162,7 +161,7 @@ def _without_inf(x: Tagged) -> Tagged:
 
 
 def can_give_birth(op: Op) -> bool:
-    return any(is_inexact(var.aval) for var in op.outputs) and not rules.only_moves_data(op)
+    return any(is_inexact(var.aval) for var in op.outputs) and not op.record.only_moves_data
 
 
 def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> list[Tagged]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_in_host_memory, is_inexact
 from nanguard._compat import jaxprs, jits
-from nanguard._diagnosis.explain.zeros import NEVER_ZERO
-from nanguard._diagnosis.origin import op_by_op, rules, tagger, tags
+from nanguard._diagnosis.origin import op_by_op, tagger, tags
 from nanguard._diagnosis.origin.tagger import Question, Tagger
+from nanguard._program import primitives
 from nanguard._program.interpreter import Progress, Tagged
 from nanguard._program.ir import Const, Loop, Op, Program, Var
 
@@ -165,9 +165,9 @@ def _aged(x: Tagged) -> Tagged:
 def _read(
     op: Op, inputs: list[Tagged], results: list[Tagged], label: Any, masks: tuple[float, ...]
 ) -> Reading:
-    operands = [x.value for x in inputs] if rules.is_elementwise(op) else []
+    operands = [x.value for x in inputs] if op.record.is_elementwise else []
     exact = None
-    if op.name in rules.CONTRACTIONS and results[0].value.dtype.itemsize < 4:
+    if op.record.family == "contraction" and results[0].value.dtype.itemsize < 4:
         wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
         exact = jaxprs.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
     floats = [x for x in results if is_inexact(x.value)]
@@ -213,12 +213,14 @@ def _measure(
     def count(flags: Any) -> Any:
         return xp.sum(flags, dtype=np.float32)
 
-    total = Reading()
+    total, record = Reading(), primitives.RECORDS.get(primitive, primitives.UNKNOWN)
     for value, tag in results:
         counted = ~functools.reduce(operator.or_, map(is_mask, [value, *operands]))
         born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == label
         sources = [xp.isfinite(x) & (x != 0) for x in operands]
-        not_zero = functools.reduce(operator.and_, sources, np.bool_(primitive in NEVER_ZERO))
+        not_zero = functools.reduce(
+            operator.and_, sources, np.bool_(record.underflows and record.is_elementwise)
+        )
         not_zero = not_zero if exact is None else exact != 0
         size = xp.where(counted & xp.isfinite(value), xp.abs(_wide(value)), 0).max(initial=0)
         reading = Reading(
