@@ -110,7 +110,7 @@ def blame(
         return _CONSTANT
     trace = replay.trace()
     legal_inf = [selection.allows_inf(path) for path in trace.input_paths]
-    program = trace.for_replay.needed_for(targets)
+    program = trace.for_replay.slice(targets)
     search = Search(program, replay.values, legal_inf, targets, budget, question)
     try:
         if suspect := search.run():

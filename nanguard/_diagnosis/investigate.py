@@ -188,7 +188,7 @@ class _Investigation:
         # A solver takes NaN for a step that was too long, and gives up when it has counted enough.
         counts = [
             var
-            for op in program.needed_for(alarm.outputs).walk()
+            for op in program.slice(alarm.outputs).walk()
             if op.name == "while" and op.site.own_calls == alarm.site.own_calls
             for var in op.outputs
             if is_discrete(var.aval)

@@ -175,7 +175,8 @@ class _Builder:
                 branches = [self.program(branch, site) for branch in params["branches"]]
                 return Branch(**common, branches=branches)
             case "shard_map":
-                return Mapped(**common, body=self.program(params["jaxpr"], site))
+                specs = {name: params[name] for name in ("in_specs", "out_specs")}
+                return Mapped(**common, **specs, body=self.program(params["jaxpr"], site))
         return Op(
             **common, substitute=_untyped if eqn.primitive.name in _TYPED_COLLECTIVES else None
         )

@@ -152,8 +152,8 @@ class Interpreter:
                 on_device,
                 mesh=op.params["mesh"],
                 axis_names=frozenset(axes),
-                in_specs=tuple(op.params["in_specs"]),
-                out_specs=(tuple(op.params["out_specs"]), jax.P(axes)),
+                in_specs=tuple(op.in_specs),
+                out_specs=(tuple(op.out_specs), jax.P(axes)),
                 check_vma=False,
             )(*(self.filled([x])[0] if x.tag is not None else x for x in inputs))
         self.merge_states(states)

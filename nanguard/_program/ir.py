@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -15,6 +15,8 @@ from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs
 from nanguard._program import primitives
 from nanguard._program.source_lines import Site
+
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(eq=False)
@@ -112,6 +114,10 @@ class Op:
             for inner in program.ops:
                 yield from inner.defined()
 
+    def sliced(self, needed: Collection[Atom]) -> Op:
+        """The operation without the parts that the `needed` values, inside or out, do not need."""
+        return self
+
     def apply(self, operands: Sequence[Any]) -> list[Any]:
         return (self.substitute or jaxprs.bind)(self.eqn, operands)
 
@@ -148,19 +154,33 @@ class Loop(Op):
     @functools.cached_property
     def may_never_end(self) -> bool:
         """Whether it is a `while` whose test depends on floats, so that a NaN can keep it going."""
-        if self.test is None:
-            return False
-        tested = self.test.inputs_behind(self.test.outputs)
-        read = {i for i, var in enumerate(self.test.inputs[self.test_consts :]) if var in tested}
-        carry = self.body.inputs[self.body_consts :]
-        for _ in carry:  # enough rounds to follow any chain through the carry
-            behind = self.body.inputs_behind([self.body.outputs[i] for i in read])
-            if any(is_inexact(atom.aval) for atom in tested | behind):
-                return True
-            if read >= (wider := {i for i, var in enumerate(carry) if var in behind}):
+        return self.test is not None and any(is_inexact(x.aval) for x in self.sliced(()).inputs)
+
+    def sliced(self, needed: Collection[Atom]) -> Loop:
+        consts, rows = self.body_consts, self.body_consts + self.carried
+        test = self.test.slice(needed, self.test.outputs) if self.test else None
+        tested = _read(test, needed) if test else []
+        kept = {i for i, var in enumerate(self.outputs) if var in needed}
+        kept |= {i - self.test_consts for i in tested if i >= self.test_consts}
+        while True:  # a carry that the body reads must be computed for the next iteration
+            body = self.body.slice(needed, _at(self.body.outputs, kept))
+            read = _read(body, needed)
+            if kept >= (carries := {i - consts for i in read if consts <= i < rows}):
                 break
-            read |= wider
-        return False
+            kept |= carries
+        carries = {i for i in kept if i < self.carried}
+        given = {*read, *(consts + i for i in carries)}
+        test_consts = [i for i in tested if i < self.test_consts]
+        return dataclasses.replace(
+            self,
+            inputs=_at(self.inputs, [*test_consts, *(self.test_consts + i for i in given)]),
+            outputs=_at(self.outputs, kept),
+            body=_taking(body, given),
+            test=test and _taking(test, [*test_consts, *(self.test_consts + i for i in carries)]),
+            test_consts=len(test_consts),
+            body_consts=sum(i < consts for i in given),
+            carried=len(carries),
+        )
 
     def position(self, count: Any) -> Any:
         """The index into the scanned arrays after `count` iterations."""
@@ -177,16 +197,42 @@ class Branch(Op):
     def programs(self) -> Sequence[Program]:
         return self.branches
 
+    def sliced(self, needed: Collection[Atom]) -> Branch:
+        kept = [i for i, var in enumerate(self.outputs) if var in needed]
+        arms = [arm.slice(needed, _at(arm.outputs, kept)) for arm in self.branches]
+        given = {i for arm in arms for i in _read(arm, needed)}
+        return dataclasses.replace(
+            self,
+            inputs=[self.inputs[0], *_at(self.inputs[1:], given)],
+            outputs=_at(self.outputs, kept),
+            branches=[_taking(arm, given) for arm in arms],
+        )
+
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class Mapped(Op):
     """A `shard_map`."""
 
     body: Program
+    in_specs: Sequence[Any]
+    out_specs: Sequence[Any]
 
     @property
     def programs(self) -> Sequence[Program]:
         return [self.body]
+
+    def sliced(self, needed: Collection[Atom]) -> Mapped:
+        kept = [i for i, var in enumerate(self.outputs) if var in needed]
+        body = self.body.slice(needed, _at(self.body.outputs, kept))
+        given = _read(body, needed)
+        return dataclasses.replace(
+            self,
+            inputs=_at(self.inputs, given),
+            outputs=_at(self.outputs, kept),
+            body=_taking(body, given),
+            in_specs=_at(self.in_specs, given),
+            out_specs=_at(self.out_specs, kept),
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -204,21 +250,22 @@ class Program:
                 yield from program.walk()
             yield op
 
-    def needed_for(self, wanted: Collection[Var]) -> Program:
-        """A program with no outputs, and only the operations that the wanted values need."""
-        needed: set[Atom] = set(wanted)
-        kept = []
+    def slice(self, wanted: Collection[Atom], outputs: Sequence[Atom] = ()) -> Program:
+        """A program with the same inputs, that computes only these outputs and the wanted values.
+
+        Those may stand inside control flow, which is cut down too. Variables stay what they are.
+        """
+        needed, kept = {*wanted, *outputs}, []
         for op in reversed(self.ops):
             if not needed.isdisjoint(op.defined()):
-                kept.append(op)
-                needed.update(op.inputs)
-        return Program(self.inputs, kept[::-1], [])
+                kept.append(op.sliced(needed))
+                needed.update(kept[-1].inputs)
+        return Program(self.inputs, kept[::-1], list(outputs))
 
-    def inputs_behind(self, atoms: Collection[Atom]) -> set[Var]:
-        """The inputs that some values depend on."""
-        wanted = {atom for atom in atoms if isinstance(atom, Var)}
-        read = {atom for op in self.needed_for(wanted).ops for atom in op.inputs}
-        return {var for var in self.inputs if var in read or var in wanted}
+    @functools.cached_property
+    def used(self) -> set[Atom]:
+        """The values that an operation reads, or that are returned."""
+        return {*self.outputs, *(atom for op in self.ops for atom in op.inputs)}
 
     @functools.cached_property
     def size(self) -> int:
@@ -238,3 +285,15 @@ class Program:
             dead.append([atom for atom in atoms - seen if isinstance(atom, Var)])
             seen |= atoms
         return dead[::-1]
+
+
+def _at(items: Sequence[_T], positions: Collection[int]) -> list[_T]:
+    return [items[i] for i in sorted(positions)]
+
+
+def _read(program: Program, needed: Collection[Atom]) -> list[int]:
+    return [i for i, var in enumerate(program.inputs) if var in program.used or var in needed]
+
+
+def _taking(program: Program, positions: Collection[int]) -> Program:
+    return Program(_at(program.inputs, positions), program.ops, program.outputs)

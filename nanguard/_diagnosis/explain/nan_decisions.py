@@ -15,7 +15,7 @@ from nanguard._diagnosis.origin import tags
 from nanguard._diagnosis.origin.passes import Birth, Path
 from nanguard._diagnosis.origin.tagger import Question, Tagger
 from nanguard._program.interpreter import Tagged, evaluate
-from nanguard._program.ir import Loop, Op, Program, Var
+from nanguard._program.ir import Loop, Op, Var
 
 
 def is_harmful(operand: Element) -> bool:
@@ -74,12 +74,10 @@ def _might_have_helped(lineage: Lineage, op: Loop, result: Element) -> bool:
     consts = op.inputs[op.test_consts :][: op.body_consts]
     values = lineage.recall.values(result.context, [*consts, *op.outputs])
     output = op.body.outputs[op.outputs.index(result.atom)]  # type: ignore[arg-type]
-    behind = op.body.inputs_behind([output])
-    read = (x for var, x in zip(op.body.inputs, values, strict=True) if var in behind)
+    part = op.body.slice((), [output])
+    read = (x for var, x in zip(op.body.inputs, values, strict=True) if var in part.used)
     if any(np.isnan(x).any() for x in filter(is_inexact, read)):
         return True
-    ops = op.body.needed_for([output] if isinstance(output, Var) else []).ops
-    part = Program(op.body.inputs, ops, [output])
     if any(isinstance(inner, Loop) and inner.may_never_end for inner in part.walk()):
         return True
     after = np.asarray(evaluate(part, values)[0])[result.index]
