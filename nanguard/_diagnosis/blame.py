@@ -1,13 +1,11 @@
 """From a failed call to a verdict: replay op by op, then compiled, and say what they show."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
-from nanguard._arrays import screening
-from nanguard._arrays.screening import Selection, undisturbed
+from nanguard._arrays.screening import undisturbed
 from nanguard._diagnosis.explain import causes, describe, growth, hints, trail
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.growth import Growth
@@ -16,10 +14,8 @@ from nanguard._diagnosis.origin.passes import Birth
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._diagnosis.origin.search import ReturnsConstant, Search
 from nanguard._diagnosis.origin.tagger import Question, Targets
+from nanguard._diagnosis.trial import Trial
 from nanguard._errors import CannotReplay
-from nanguard._execution.budget import Budget
-from nanguard._failure import Replay
-from nanguard._program.interpreter import evaluate
 from nanguard._trouble import Contained
 from nanguard.report import Frame, Origin, TrailStep
 
@@ -74,51 +70,35 @@ def explain(find: Callable[[], Finding]) -> Finding:
     return Finding(reason=f"nanguard's replay failed with {search.reason}")
 
 
-def is_finite_with(replay: Replay, selection: Selection, replacements: Mapping[str, Any]) -> bool:
-    """Run the call again with some inputs replaced, by path, and no effects."""
-    if replay.rerun is not None:
-        return screening.is_finite(replay.rerun(replacements))
-    trace = replay.trace()
-    inputs = [replacements.get(path, leaf) for path, leaf in replay.inputs]
-    return selection.passes(
-        zip(trace.output_paths, evaluate(trace.for_replay, inputs), strict=True)
-    )
-
-
-def confirm_repeatable(replay: Replay, selection: Selection) -> None:
+def confirm_repeatable(trial: Trial) -> None:
     """Raise if the step is finite when it runs again."""
-    if not replay.inputs_are_exact and is_finite_with(replay, selection, {}):
+    replay = trial.replay
+    if not replay.inputs_are_exact and trial.is_finite({}):
         raise CannotReplay(
             "the donated inputs could not be rebuilt exactly, and the step is finite on the "
             "rebuilt ones. Pass keep_inputs=True"
         )
-    if (
-        replay.inputs_are_exact
-        and replay.rerun is not None
-        and is_finite_with(replay, selection, {})
-    ):
+    if replay.inputs_are_exact and replay.rerun is not None and trial.is_finite({}):
         raise NotReproducible(
             f"the same step on the same inputs was finite when run again on {replay.devices}"
         )
 
 
-def blame(
-    replay: Replay, targets: Targets, selection: Selection, budget: Budget, question: Question
-) -> Finding:
+def blame(trial: Trial, targets: Targets, question: Question) -> Finding:
     """Find what made the targets bad."""
     if not targets:
         return _CONSTANT
-    trace = replay.trace()
-    legal_inf = [selection.allows_inf(path) for path in trace.input_paths]
+    replay, trace = trial.replay, trial.replay.trace()
+    legal_inf = [trial.selection.allows_inf(path) for path in trace.input_paths]
     program = trace.for_replay.slice(targets)
-    search = Search(program, replay.values, legal_inf, targets, budget, question)
+    search = Search(program, replay.values, legal_inf, targets, trial.session, question)
     try:
         if suspect := search.run():
             recall = Recall(search, suspect)
             if not (trace.compiled and _may_vanish(recall, suspect)):
                 return _finding(Evidence(replay.fn, trace, replay.roles, search, suspect, recall))
         op_by_op_fails = search.reached_target
-        confirm_repeatable(replay, selection)
+        confirm_repeatable(trial)
         search = dataclasses.replace(search, compiled=True)
         if (birth := search.run()) is None:
             # A probe on a product keeps it out of a fused multiply-add, so try without those.

@@ -23,8 +23,10 @@ from nanguard._diagnosis import (
 )
 from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
 from nanguard._diagnosis.origin.tagger import Question, Targets
+from nanguard._diagnosis.trial import Trial
 from nanguard._errors import CannotReplay, LibraryReadsValues
 from nanguard._execution.budget import Budget
+from nanguard._execution.executor import Session
 from nanguard._failure import Failure, Past, Replay
 from nanguard._inline.check import join
 from nanguard._options import Options
@@ -129,7 +131,7 @@ class _Investigation:
 
     def __init__(self, failure: Failure, past: Past, options: Options, question: Question) -> None:
         self.failure, self.past, self.options, self.question = failure, past, options, question
-        self.budget = Budget(options.diagnose_timeout)
+        self.session = Session(Budget(options.diagnose_timeout))
         self.tried: list[WhatIf] = []
         self.replay: Replay | None = None
 
@@ -140,13 +142,13 @@ class _Investigation:
         self.failure = self.failure.recounted()
         self.replay = replay = self.failure.recover()
         # Rewinding also saves the user's state, so the time starts after it.
-        self.budget = Budget(self.options.diagnose_timeout)
+        self.session = Session(Budget(self.options.diagnose_timeout))
         if self.failure.was_raised:
             return self._of_error(replay)
         if self.failure.boundary is not None:
             return self._of_boundary(replay)
         if not self.failure.arrays:
-            confirm_repeatable(replay, self.options.selection)
+            confirm_repeatable(self._trial(replay))
             raise CannotReplay("the bad outputs were gone when the screen was read")
         try:
             finding = self.of_outputs(replay)
@@ -158,7 +160,7 @@ class _Investigation:
         if finding.was_interrupted or (self.options.on_error == "skip" and self.options.lag):
             return finding
         try:
-            self.tried = what_ifs.run(replay, self.options.selection, finding, self.budget)
+            self.tried = what_ifs.run(self._trial(replay), finding)
         except KeyboardInterrupt:
             return dataclasses.replace(finding, was_interrupted=True)
         return finding
@@ -170,7 +172,7 @@ class _Investigation:
         was_interrupted = False
         try:
             with Contained():  # the spike stands, whatever becomes of the search for its rows
-                rows = spike_rows.find(self.failure.recover(), spike, self.budget)
+                rows = spike_rows.find(self._trial(self.failure.recover()), spike)
                 self.tried = [rows] if rows else []
         except KeyboardInterrupt:
             was_interrupted = True
@@ -203,7 +205,7 @@ class _Investigation:
         """It runs the user's function again, so it is only for a run that ends here anyway."""
         with Contained(expected=Exception) as search:
             bad = {array.path for array in self.failure.arrays}
-            found = self._of_results(*inner_call.find(replay, bad, self.budget))
+            found = self._of_results(*inner_call.find(replay, bad, self.session.budget))
             if found.is_given:  # it may be a mask, which a later call made NaN of
                 raise CannotReplay("a second run led only to a constant")
             return found
@@ -229,11 +231,11 @@ class _Investigation:
                 paths = trace.input_paths
                 return probes.run(trace.for_replay, found, inputs, paths, selection, capture)[1:]
 
-            self.budget.check()
+            self.session.budget.check()
             return (jits.plain_jit(run) if trace.compiled else run)(replay.values)
 
         if (first := int(probe(None)[0])) == probes.NONE_FAILED:
-            confirm_repeatable(replay, selection)
+            confirm_repeatable(self._trial(replay))
             raise CannotReplay("the boundary does not fail in a replay")
         boundary = found[first]
         values = probe(boundary)[1]
@@ -263,7 +265,10 @@ class _Investigation:
         self.failure = dataclasses.replace(self.failure, **facts)
 
     def _blame(self, replay: Replay, targets: Targets) -> Finding:
-        return blame(replay, targets, self.options.selection, self.budget, self.question)
+        return blame(self._trial(replay), targets, self.question)
+
+    def _trial(self, replay: Replay) -> Trial:
+        return Trial(replay, self.options.selection, self.session)
 
     def hint(self, finding: Finding) -> str:
         parts = [finding.hint]

@@ -1,5 +1,6 @@
 """Looks for the batch rows behind a spike, by running the step on parts of its batch."""
 
+import functools
 import heapq
 from collections.abc import Callable
 
@@ -9,8 +10,7 @@ import numpy as np
 from nanguard._arrays import naming
 from nanguard._arrays.scalars import Spike
 from nanguard._diagnosis import batches
-from nanguard._execution.budget import Budget
-from nanguard._failure import Replay
+from nanguard._diagnosis.trial import Trial
 from nanguard.report import WhatIf
 
 _MOST_SPLITS = 24
@@ -19,32 +19,23 @@ _LEFT_OVER = 0.1  # of the rise. Any batch does a little better without its hard
 _Measure = Callable[[np.ndarray], float]  # the scalar, on a batch of these rows
 
 
-def find(replay: Replay, spike: Spike, budget: Budget) -> WhatIf | None:
+def find(trial: Trial, spike: Spike) -> WhatIf | None:
     """Rows are named only if the step ran without them, and nearly all of the rise was gone."""
     if jax.process_count() > 1:
         return None
-    sizes = [x.shape[0] for _, x in batches.leaves(replay) if x.shape and x.shape[0] > 1]
+    sizes = [x.shape[0] for _, x in batches.leaves(trial.replay) if x.shape and x.shape[0] > 1]
     for size in dict.fromkeys(sizes):
-        if batch := batches.leaves_with_rows(replay, size):
-            measure = _measuring(replay, spike, batch, budget)
+        if batch := batches.leaves_with_rows(trial.replay, size):
+            measure = functools.partial(_measure, trial, spike, batch)
             if rows := _guilty_rows(measure, size, spike):
                 change = f"without batch {batches.listed(rows)} (other rows stood in)"
                 return WhatIf(change=change, finite=True)
     return None
 
 
-def _measuring(replay: Replay, spike: Spike, batch: naming.NamedLeaves, budget: Budget) -> _Measure:
-    def measure(rows: np.ndarray) -> float:
-        budget.check()
-        changed = batches.with_rows(batch, np.resize(rows, len(batch[0][1])))
-        if replay.rerun is not None:
-            value = spike.scalars.values(replay.rerun(changed))[spike.position]
-        else:
-            outputs = replay.trace().run([changed.get(path, x) for path, x in replay.inputs])
-            value = np.mean(dict(replay.trace().visible(outputs))[spike.path])
-        return float(np.nan_to_num(value, nan=np.inf))
-
-    return measure
+def _measure(trial: Trial, spike: Spike, batch: naming.NamedLeaves, rows: np.ndarray) -> float:
+    changed = batches.with_rows(batch, np.resize(rows, len(batch[0][1])))
+    return float(np.nan_to_num(trial.spiking_scalar(spike, changed), nan=np.inf))
 
 
 def _guilty_rows(measure: _Measure, size: int, spike: Spike) -> list[int]:

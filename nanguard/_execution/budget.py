@@ -25,9 +25,12 @@ class Budget:
         self._votes = jax.process_count() > 1
         self._checks = 0
 
-    def check(self) -> None:
-        """Raise if the time is up. Processes vote: one that stopped alone would hang the rest."""
-        expired = time.monotonic() > self._deadline
+    def check(self, ahead: float = 0) -> None:
+        """Raise if the time is up, or would be after a compilation of `ahead` seconds.
+
+        Processes vote: one that stopped alone would hang the rest.
+        """
+        expired = time.monotonic() + ahead > self._deadline
         if self._votes:
             self._checks += 1
             if self._checks % _CHECKS_PER_VOTE:

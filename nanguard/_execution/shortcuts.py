@@ -8,10 +8,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from nanguard._arrays.predicates import is_discrete, is_inexact
 from nanguard._program.ir import Op
 
 Shortcut = Callable[..., np.ndarray]
@@ -32,6 +30,20 @@ def _slice(x: np.ndarray, *, start_indices: Any, limit_indices: Any, strides: An
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
+def _window(x: np.ndarray, starts: Sequence[Any], sizes: Sequence[int]) -> tuple[slice, ...]:
+    """XLA moves a window that would stick out back inside."""
+    firsts = (
+        max(0, min(int(i), n - size)) for i, n, size in zip(starts, x.shape, sizes, strict=True)
+    )
+    return tuple(slice(first, first + size) for first, size in zip(firsts, sizes, strict=True))
+
+
+def _update_slice(x: np.ndarray, update: np.ndarray, *starts: Any) -> np.ndarray:
+    result = x.copy()
+    result[_window(x, starts, update.shape)] = update
+    return result
+
+
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
     return np.where(which, cases[-1], cases[0])
 
@@ -39,12 +51,14 @@ def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
 _MOVING: dict[str, Shortcut] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-    "copy": lambda x: x,
+    "dynamic_slice": lambda x, *starts, slice_sizes: x[_window(x, starts, slice_sizes)],
+    "dynamic_update_slice": _update_slice,
     "reshape": _reshape,
+    "rev": lambda x, *, dimensions: np.flip(x, tuple(dimensions)),
     "select_n": _select,
     "slice": _slice,
     "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
-    "stop_gradient": lambda x: x,
+    "stack": lambda *xs, axis: np.stack(xs, axis),
     "transpose": lambda x, *, permutation: x.transpose(permutation),
 }
 _COUNTING: dict[str, Shortcut] = {
@@ -57,37 +71,27 @@ _COUNTING: dict[str, Shortcut] = {
     "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
+    "mul": np.multiply,
     "ne": np.not_equal,
     "not": np.invert,
     "or": np.bitwise_or,
     "sub": np.subtract,
 }
+_REDUCING = {"reduce_and": np.bitwise_and, "reduce_or": np.bitwise_or, "reduce_sum": np.add}
 
 
 def of(op: Op) -> Shortcut | None:
     """A function of numpy arrays that gives the operation's one result."""
     avals = [atom.aval for atom in (*op.inputs, *op.outputs)]
-    if len(op.outputs) != 1 or not all(map(_is_ordinary, avals)):
-        return None
-    if op.substitute is not None:
-        return _MOVING["copy"] if op.hands_over else None
-    if op.name == "select_n" and avals[0].dtype != bool:
+    if op.record.family == "copy" or op.name == "sharding_constraint":
+        return lambda x: x
+    if op.substitute is not None or (op.name == "select_n" and avals[0].dtype != bool):
         return None
     if op.name in _MOVING:
         return functools.partial(_MOVING[op.name], **op.params)
-    counts = all(is_discrete(aval) and aval.dtype.kind in "biu" for aval in avals)
+    counts = all(aval.dtype.kind in "biu" for aval in avals)
     if op.name == "convert_element_type" and (counts or avals[0].dtype == avals[1].dtype):
         return lambda x: x.astype(avals[1].dtype, copy=False)
+    if counts and op.name in _REDUCING:
+        return lambda x: _REDUCING[op.name].reduce(x, tuple(op.params["axes"]), x.dtype)
     return _COUNTING.get(op.name) if counts else None
-
-
-def operands(op: Op, values: Sequence[Any]) -> list[np.ndarray] | None:
-    """None if the user put one of them on a device of their choice, where results must stay."""
-    if any(type(x) is not np.ndarray and isinstance(x, jax.Array) and x.committed for x in values):
-        return None
-    return [np.asarray(x, atom.aval.dtype) for x, atom in zip(values, op.inputs, strict=True)]
-
-
-def _is_ordinary(aval: Any) -> bool:
-    is_array = type(aval) is jax.core.ShapedArray and (is_inexact(aval) or is_discrete(aval))
-    return is_array and aval.sharding.mesh.empty

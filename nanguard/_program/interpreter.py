@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from nanguard._arrays.predicates import is_inexact, is_on_device
+from nanguard._arrays.predicates import is_inexact, is_key, is_on_device
 from nanguard._compat import jaxprs, jits
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
@@ -40,11 +40,22 @@ class Interpreter:
 
     A subclass can attach a tag to each value, and keep a pytree of fixed structure in `state`.
     Both are threaded through loops, branches and `shard_map`.
+
+    Attributes:
+        settings: A pytree that may differ between two runs of one compiled loop.
+        seconds_to_compile: About how long a CPU takes to compile one operation in this way.
     """
 
     state: Any = None
+    settings: Any = None
+    seconds_to_compile = 0.002
 
     # For subclasses
+
+    @property
+    def kind(self) -> object:
+        """Equal for interpreters that trace a loop alike, apart from `state` and `settings`."""
+        return type(self)
 
     def constant(self, const: Const) -> Tagged:
         return Tagged(const.value)
@@ -52,7 +63,10 @@ class Interpreter:
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         if op.is_fatal_check:  # whoever runs the program reports these
             return []
-        return [Tagged(value) for value in op.apply([x.value for x in inputs])]
+        return [Tagged(value) for value in self.compute(op, [x.value for x in inputs])]
+
+    def compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+        return op.apply(operands)
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
         """Called with each value as it is defined."""
@@ -61,6 +75,14 @@ class Interpreter:
     def full_tag(self, x: Tagged) -> Any:
         """The tag in the form that crosses control flow: the value's shape, or always None."""
         return None
+
+    def picked_by(self, decision: Tagged, values: list[Tagged]) -> list[Tagged]:
+        """The results of a branch, given its index."""
+        return values
+
+    def halts(self, op: Loop) -> Any:
+        """Whether to leave a loop before its next iteration."""
+        return False
 
     def is_stuck(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
         """Whether to leave a `while` that may never end. Asked once in `PATIENCE` iterations."""
@@ -120,7 +142,7 @@ class Interpreter:
     def branch(self, op: Branch, inputs: list[Tagged]) -> list[Tagged]:
         index, *operands = inputs
         if len(op.branches) == 1:
-            return self.run(op.branches[0], operands)
+            return self.picked_by(index, self.run(op.branches[0], operands))
         arms = [functools.partial(self.arm, op, i, operands) for i in range(len(op.branches))]
         pure = list(map(self.with_state, arms))
         if platforms := op.params.get("branches_platforms"):  # only one of them can be compiled
@@ -129,7 +151,7 @@ class Interpreter:
             self.state, results = lax.platform_dependent(self.state, **by_name)
         else:
             self.state, results = lax.switch(index.value, pure, self.state)
-        return results
+        return self.picked_by(index, results)
 
     def arm(self, op: Branch, index: int, operands: list[Tagged]) -> list[Tagged]:
         return self.filled(self.run(op.branches[index], operands))
@@ -160,13 +182,16 @@ class Interpreter:
         return list(results), extras
 
     def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
-        end = self.advance(op, inputs, self.start(op, inputs), op.length, self.iterate)
+        end = self.advance(op, inputs, self.start(op, inputs), op.length)
         return end.carry + end.stacked
 
     def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
         carry = inputs[op.test_consts + op.body_consts :][: op.carried]
-        stacked = [Tagged(_zeros(var.aval, inputs)) for var in op.outputs[op.carried :]]
+        stacked = [Tagged(self.room_for(var.aval, inputs)) for var in op.outputs[op.carried :]]
         return Progress(np.int32(0), self.filled(carry), self.filled(stacked))
+
+    def room_for(self, aval: Any, neighbours: Sequence[Tagged]) -> Any:
+        return _zeros(aval, neighbours)
 
     def goes_on(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
         if op.test is None:
@@ -177,22 +202,17 @@ class Interpreter:
         assert op.test is not None
         operands = inputs[: op.test_consts] + progress.carry
         (answer,) = self.unobserved().run(op.test, [Tagged(x.value) for x in operands])
-        return jnp.asarray(answer.value)
+        return answer.value if hasattr(answer.value, "any") else np.asarray(answer.value)
 
-    def advance(
-        self,
-        op: Loop,
-        inputs: list[Tagged],
-        progress: Progress,
-        stop: Any,
-        iterate: Callable[[Loop, list[Tagged], Progress], Progress],
-    ) -> Progress:
+    def advance(self, op: Loop, inputs: list[Tagged], progress: Progress, stop: Any) -> Progress:
         """Iterate until `stop` iterations are done, or a `while` ends."""
         if op.length == 0:
             return progress
 
         def unfinished(loop: tuple[Any, Progress]) -> Any:
             in_range = loop[1].done < (ENDLESS if stop is None else stop)
+            if (halts := self.with_state(self.halts)(loop[0], op)[1]) is not False:
+                in_range &= ~halts
             if op.test is None:
                 return in_range
             goes_on = in_range & self.goes_on(op, inputs, loop[1])
@@ -201,7 +221,7 @@ class Interpreter:
             is_stuck = self.with_state(self.is_stuck)(loop[0], op, inputs, loop[1])[1]
             return goes_on & ~(is_stuck & (loop[1].done % PATIENCE == 0) & (loop[1].done > 0))
 
-        body = self.with_state(lambda progress: iterate(op, inputs, progress))
+        body = self.with_state(lambda progress: self.iterate(op, inputs, progress))
         self.state, progress = lax.while_loop(
             unfinished, lambda loop: body(*loop), (self.state, progress)
         )
@@ -212,7 +232,7 @@ class Interpreter:
         scanned = inputs[op.test_consts + op.body_consts + op.carried :]
         scanned = [x if x.tag is None else self.filled([x])[0] for x in scanned]
         position = op.position(progress.done)
-        slices = jax.tree.map(lambda x: _row(x, position), scanned)
+        slices = jax.tree.map(lambda x: row_of(x, position), scanned)
         results = self.filled(self.run(op.body, consts + progress.carry + slices))
         carry = results[: op.carried]
         if op.has_lanes:
@@ -243,17 +263,23 @@ def _zeros(aval: Any, neighbours: Sequence[Tagged]) -> Any:
             spread = jax.NamedSharding(mesh, jax.P(*[None] * axis, mesh.axis_names))
             return jnp.zeros(aval.shape, aval.dtype, device=spread)
     with jaxprs.on_mesh_of(aval):
-        zeros = ad.zeros_like_aval(aval)
+        zeros = jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else ad.zeros_like_aval(aval)
     is_offloaded = aval.memory_space == jax.memory.Space.Host
     return jax.device_put(zeros, aval.memory_space) if is_offloaded else zeros
 
 
-def _row(rows: Any, position: Any) -> Any:
+def row_of(rows: Any, position: Any) -> Any:
+    if type(rows) is np.ndarray and not isinstance(position, jax.Array):
+        return rows[position, ...]
     with jaxprs.on_mesh_of(rows):
         return lax.dynamic_index_in_dim(rows, jaxprs.for_this_mesh(position), 0, False)
 
 
 def _with_row(position: Any, rows: Any, row: Any) -> Any:
+    if type(rows) is np.ndarray and not isinstance(position, jax.Array):
+        rows = rows if rows.flags.writeable else rows.copy()
+        rows[position] = row
+        return rows
     with jaxprs.on_mesh_of(rows):
         update = _update_in_place if jits.is_top_level() else lax.dynamic_update_index_in_dim
         return update(rows, row, jaxprs.for_this_mesh(position), 0)
@@ -270,4 +296,6 @@ def _talks_to_other_devices(op: Loop) -> bool:
 
 
 def _by_lane(lanes: Any, new: Any, old: Any) -> Any:
+    if not any(isinstance(x, jax.Array) for x in (lanes, new, old)):
+        return np.where(lanes.reshape(lanes.shape + (1,) * (new.ndim - lanes.ndim)), new, old)
     return lax.select(lax.broadcast_in_dim(lanes, new.shape, range(lanes.ndim)), new, old)

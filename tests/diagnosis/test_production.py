@@ -117,6 +117,7 @@ def test_large_results_share_the_tags_that_they_inherit_unchanged():
     x = jnp.ones(1 << 21).at[5].set(jnp.inf)
     given = Tagged(x, tags.of_source(x, tags.DTYPE(3)))
     program = build.for_replay(jax.make_jaxpr(lambda x: (-x, jnp.sin(x)))(x), compiled=True)
-    (negated,), (sine,) = (op_by_op.apply(op, [given], tags.DTYPE(7))[0] for op in program.ops)
+    labels = tags.Labels(tags.DTYPE(7), tags.DTYPE(7))
+    (negated,), (sine,) = (op_by_op.apply(op, [given], labels) for op in program.ops)
     assert negated.tag is given.tag
     assert sine.tag[5] == 3 != given.tag[5]  # the Inf has become NaN

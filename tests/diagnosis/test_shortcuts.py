@@ -20,10 +20,13 @@ MOVES = [
     lambda x: lax.slice(x, (0, 0), (2, 3), (1, 2)),
     lambda x: lax.reshape(x, (3, 2), (1, 0)),
     lambda x: lax.stop_gradient(jnp.copy(x.T.reshape(1, 6).squeeze(0))),
+    lambda x: jnp.stack([lax.dynamic_slice(x, (1, 9), (1, 2)), x[:1, ::-2]], 1),
+    lambda x: lax.dynamic_update_slice(x, x[:1, :2], (9, 1)),
     lambda x: lax.select(INTEGERS > 0, x, x[::-1]),
 ]
 COUNTS = [
     lambda x: (x + x, x - x[::-1], x[0, 0] + x[1, 1], jnp.maximum(x, 5), jnp.minimum(x, 5)),
+    lambda x: (x * x, x.sum(1), (x > 0).any(0), (x > 0).all(), x[:0].sum(0), (x[:0] > 0).all()),
     lambda x: (x == 0, x != 0, x < 7, x <= 7, x > 7, x >= 7),
     lambda x: (~x, x & x[::-1], x | x[::-1], ~(x > 0) & (x < 0) | (x == 7)),
     lambda x: (x.astype(bool), x.astype(np.int8), x.astype(np.uint32), (x > 0).astype(np.int32)),
@@ -48,7 +51,8 @@ def test_shortcut_gives_the_bits_of_the_primitive(fn, x):
     taken = [pair for pair in ops_and_operands(fn, x) if shortcuts.of(pair[0])]
     assert taken
     for op, operands in taken:
-        found = np.asarray(shortcuts.of(op)(*shortcuts.operands(op, operands)))
+        arrays = [np.asarray(x, a.aval.dtype) for x, a in zip(operands, op.inputs, strict=True)]
+        found = np.asarray(shortcuts.of(op)(*arrays))
         expected = np.asarray(op.apply(operands)[0])
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype), op.name
         assert found.tobytes() == expected.tobytes(), op.name

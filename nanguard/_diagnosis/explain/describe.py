@@ -12,7 +12,8 @@ from nanguard._arrays import statistics
 from nanguard._arrays.predicates import is_in_host_memory
 from nanguard._compat import jaxprs
 from nanguard._diagnosis.origin import rules
-from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.passes import Birth
+from nanguard._execution.executor import Path
 from nanguard._program import source_lines
 from nanguard._program.ir import Const, Loop, Op
 from nanguard._render import strict_json, text

@@ -12,9 +12,10 @@ from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
 from nanguard._diagnosis.explain import describe
 from nanguard._diagnosis.origin import op_by_op, rules, tags
-from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.passes import Birth
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._errors import CannotReplay
+from nanguard._execution.executor import Path
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 from nanguard._trouble import Contained

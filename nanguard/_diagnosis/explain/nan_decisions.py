@@ -12,8 +12,9 @@ import numpy as np
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage, kind_of
 from nanguard._diagnosis.origin import tags
-from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.passes import Birth
 from nanguard._diagnosis.origin.tagger import Question, Tagger
+from nanguard._execution.executor import Path
 from nanguard._program.interpreter import Tagged, evaluate
 from nanguard._program.ir import Loop, Op, Var
 

@@ -8,8 +8,9 @@ import numpy as np
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain import describe
 from nanguard._diagnosis.origin import op_by_op
-from nanguard._diagnosis.origin.passes import Birth, Path
+from nanguard._diagnosis.origin.passes import Birth
 from nanguard._diagnosis.origin.search import Search
+from nanguard._execution.executor import Path
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
 from nanguard._trouble import Contained
 from nanguard.report import Frame, TrailStep

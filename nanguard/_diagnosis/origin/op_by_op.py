@@ -1,107 +1,77 @@
-"""Runs one primitive at a time.
+"""Tags values outside any trace, where a finite result needs no tag and numpy can do the rest."""
 
-Compiling is the cost. So equal operations share a kernel, and numpy does what it can reach.
-"""
-
-import dataclasses
 import functools
-import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_discrete, is_in_host_memory, is_inexact
-from nanguard._compat import jaxprs, jits, platforms
+from nanguard._compat import jaxprs
 from nanguard._diagnosis.origin import rules, tagger, tags
-from nanguard._execution import shortcuts
-from nanguard._program.interpreter import Tagged
-from nanguard._program.ir import Atom, Op, Var
+from nanguard._diagnosis.origin.tagger import Question, Tagger, Targets
+from nanguard._execution import kernels
+from nanguard._execution.executor import Executor, Path, Session
+from nanguard._program.interpreter import Interpreter, Tagged
+from nanguard._program.ir import Op
 
-_SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
 _NO_BIRTHS = np.full(2, tags.CLEAN)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Function:
-    """An operation, compared by what it computes."""
+class TaggingExecutor(Executor, Tagger):
+    """Gives every birth the same `label`, in opened and unopened code alike."""
 
-    key: Any
-    is_small_on_cpu: bool
-    op: Op = dataclasses.field(compare=False)
+    def __init__(
+        self, session: Session, targets: Targets, question: Question, focus: Path = ()
+    ) -> None:
+        Executor.__init__(self, session, focus)
+        Tagger.__init__(self, targets, question)
 
+    def apply(self, op: Op, inputs: list[Tagged], labels: tags.Labels) -> list[Tagged]:
+        return apply(op, inputs, labels) if self.eager else super().apply(op, inputs, labels)
 
-class _Kernels(NamedTuple):
-    """One operation, compiled twice: for its results, and for the tags that they inherit."""
+    def unopened(self, op: Op, start: int) -> Interpreter:
+        return Tagger(self.targets, self.question, self.state, self.label)
 
-    results: Any
-    inherited: Any
+    def take_over(self, op: Op, unopened: Interpreter, done: Any) -> None:
+        self.state = unopened.state
 
-
-class _Plan(NamedTuple):
-    """All that is worked out once for an operation, which a loop may run many times."""
-
-    kernels: _Kernels
-    shortcut: shortcuts.Shortcut | None
-    can_give_birth: bool
-
-
-class OpByOp(tagger.Tagger):
-    """A tagger for straight-line programs, such as a `while`'s test, outside any trace."""
-
-    def apply(self, op: Op, inputs: list[Tagged], label: Any) -> list[Tagged]:
-        return list(map(without_clean_tag, apply(op, inputs, label)[0]))
+    def without_births(self) -> Tagger:
+        if not self.eager:
+            return super().without_births()
+        quiet = TaggingExecutor(self.session, {}, self.question)
+        quiet.label = tags.CLEAN
+        return quiet
 
 
-def without_clean_tag(x: Tagged) -> Tagged:
-    return Tagged(x.value) if x.tag is None or least(x.tag)[1] == tags.CLEAN else x
-
-
-def apply(op: Op, inputs: Sequence[Tagged], label: Any) -> tuple[list[Tagged], list[Any]]:
-    """As `tagger.apply`, and each result's `tags.least`. Finite results get no tags."""
-    plan, operands = _plan(op), [x.value for x in inputs]
-    if plan.shortcut and (arrays := shortcuts.operands(op, operands)):
-        values = [np.asarray(plan.shortcut(*arrays))]
-    else:
-        values = plan.kernels.results(operands)
+def apply(op: Op, inputs: Sequence[Tagged], labels: tags.Labels) -> list[Tagged]:
+    """As `tagger.apply`, but a result with nothing to tag gets no tag."""
+    values = kernels.run(op, [x.value for x in inputs])
     known = [x for x in inputs if x.tag is not None]
     may_decide = known and any(map(is_discrete, values))
-    if not may_decide and (
-        not (known or plan.can_give_birth) or all(map(is_finite, filter(is_inexact, values)))
-    ):
-        return [Tagged(value) for value in values], []
-    is_float = not may_decide and all(is_inexact(x.value) for x in known)
-    blends = op.record.family == "arithmetic" and op.name != "complex"
+    may_be_bad = known or tagger.can_give_birth(op)
+    if not may_decide and (not may_be_bad or all(map(is_finite, filter(is_inexact, values)))):
+        return [Tagged(value) for value in values]
+    is_blend = op.record.family == "arithmetic" and op.name != "complex" and not may_decide
     found: Sequence[Any]
     if not known and op.name != "gather":
         found = [tags.CLEAN] * len(values)
-    elif blends and is_float and len(known) == 1:
+    elif is_blend and len(known) == 1 and is_inexact(known[0].value):
         found = [known[0].tag]
-    elif blends and is_float and all(suits_numpy(x.tag) for x in known):
-        found = [functools.reduce(np.minimum, (np.asarray(x.tag) for x in known))]
     else:
         found = inherited(op, inputs, values)
-    tagged = [_tagged(*pair, label) for pair in zip(values, found, strict=True)]
-    return [x for x, _ in tagged], [least for _, least in tagged]
+    return list(map(functools.partial(_tagged, labels), values, found))
 
 
 def inherited(op: Op, inputs: Sequence[Tagged], results: list[Any]) -> Sequence[Any]:
     """As `rules.inherited`."""
-    plan, data = _plan(op), rules.data_positions(op)
-    is_moved = plan.shortcut and op.record.only_moves_data and type(results[0]) is np.ndarray
-    if is_moved and all(x.tag is None or i in data for i, x in enumerate(inputs)):
-        moved = [full_tag(x) if i in data else x.value for i, x in enumerate(inputs)]
-        return [plan.shortcut(*map(np.asarray, moved))]  # type: ignore[misc]
-    return plan.kernels.inherited(list(inputs), results)  # type: ignore[no-any-return]
-
-
-def full_tag(x: Tagged) -> Any:
-    """As `rules.full`."""
-    if x.tag is None and suits_numpy(x.value):
-        return np.full(np.shape(x.value), tags.CLEAN)
-    return rules.full(x)
+    arrays = (*results, *(array for x in inputs for array in x if array is not None))
+    if rules.takes_numpy(op) and all(type(x) is np.ndarray for x in arrays):
+        return rules.inherited(op, list(inputs), results)
+    found = kernels.compiled(op, rules.inherited)(list(inputs), results)
+    return list(map(kernels.on_host, found))
 
 
 def is_finite(value: Any) -> bool:
@@ -112,72 +82,35 @@ def is_finite(value: Any) -> bool:
 
 
 def least(tag: Any) -> np.ndarray:
-    if suits_numpy(tag):
-        tag = np.asarray(tag)
-        return _NO_BIRTHS if tag.min(initial=tags.CLEAN) == tags.CLEAN else tags.least(tag, np)
+    """As `tags.least`."""
+    if not isinstance(tag, jax.Array):
+        return _NO_BIRTHS if tag.min(initial=tags.CLEAN) == tags.CLEAN else tags.least(tag)
     with jaxprs.on_mesh_of(tag):
         return np.asarray(_least(tag))
 
 
-def _tagged(value: Any, inherited: Any, label: Any) -> tuple[Tagged, np.ndarray]:
-    if not rules.takes_tags(value):
-        return Tagged(value), _NO_BIRTHS
-    if not (suits_numpy(value) and suits_numpy(inherited)):
-        tag, is_unchanged = _tag_on_device(label, value, inherited)
-        if is_unchanged:  # an optimiser makes many arrays of one gradient: let them share its tags
-            tag = inherited
-    elif is_inexact(value):
-        tag = tags.of_result(np.asarray(value), np.asarray(inherited), label, np)
-    else:
-        tag = np.broadcast_to(np.asarray(inherited), value.shape)
-    return Tagged(value, tag), least(tag)
+def without_clean_tag(x: Tagged) -> Tagged:
+    return Tagged(x.value) if x.tag is None or least(x.tag)[1] == tags.CLEAN else x
 
 
-def suits_numpy(array: Any) -> bool:
-    return np.size(array) <= _SMALL and is_in_host_memory(array)
+def _tagged(labels: tags.Labels, value: Any, inherited: Any) -> Tagged:
+    if not rules.takes_tags(value) or (is_discrete(value) and inherited is tags.CLEAN):
+        return Tagged(value)
+    if isinstance(value, jax.Array) or isinstance(inherited, jax.Array):
+        tag, is_unchanged = _tag_on_device(labels, value, inherited)
+        # An optimiser makes many arrays of one gradient: let them share its tags.
+        return Tagged(value, inherited if is_unchanged else tag)
+    if is_inexact(value):
+        return Tagged(value, np.asarray(tags.of_result(value, inherited, labels)))
+    return Tagged(value, np.broadcast_to(inherited, value.shape))
 
 
 @jax.jit
-def _tag_on_device(label: Any, value: Any, inherited: Any) -> tuple[Any, Any]:
-    tag = tagger.tagged(label, value, inherited).tag
+def _tag_on_device(labels: tags.Labels, value: Any, inherited: Any) -> tuple[Any, Any]:
+    tag = tagger.tagged(labels, value, inherited).tag
     with jaxprs.on_mesh_of(tag):
         return tag, jax.typeof(tag) == jax.typeof(inherited) and (tag == inherited).all()
 
 
 _least = jax.jit(tags.least)
 _all_finite = jax.jit(lambda value: jnp.isfinite(value).all())
-
-
-_by_op: weakref.WeakKeyDictionary[Op, _Plan] = weakref.WeakKeyDictionary()
-
-
-def _plan(op: Op) -> _Plan:
-    if (found := _by_op.get(op)) is None:
-        function = _function(op)
-        shortcut = shortcuts.of(op) if function.is_small_on_cpu else None
-        found = _by_op[op] = _Plan(_kernels(function), shortcut, tagger.can_give_birth(op))
-    return found
-
-
-def _function(op: Op) -> _Function:
-    is_small = all(getattr(x.aval, "size", 0) <= _SMALL for x in (*op.inputs, *op.outputs))
-    key: Any = jaxprs.equation_key(op.eqn), op.substitute, len(op.inputs)
-    try:
-        hash(key)
-    except TypeError:
-        key = op.outputs[0], op.substitute
-    unknown: list[Atom] = [Var(atom.aval) for atom in op.inputs]  # or constants would stay alive
-    is_on_cpu = platforms.of_replay() == "cpu"
-    return _Function(key, is_small and is_on_cpu, dataclasses.replace(op, inputs=unknown))
-
-
-@functools.lru_cache(maxsize=512)
-def _kernels(function: _Function) -> _Kernels:
-    op = function.op
-    # Compiled hastily, a function that saturates may miss its limit by a last bit.
-    unoptimised = function.is_small_on_cpu and not op.record.limits
-    jit = functools.partial(
-        jits.plain_jit,
-        compiler_options={"xla_backend_optimization_level": 0} if unoptimised else None,
-    )
-    return _Kernels(jit(lambda xs: op.apply(xs)), jit(lambda xs, ys: rules.inherited(op, xs, ys)))

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nanguard._diagnosis.origin import rules
-from nanguard._diagnosis.origin.passes import Birth, Decided, Pass, Path
+from nanguard._diagnosis.origin.passes import Birth, Pass
 from nanguard._diagnosis.origin.search import Search
 from nanguard._errors import CannotReplay
+from nanguard._execution.executor import Finished, Path
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
@@ -22,14 +23,15 @@ class Recall:
     A `context` is a path that ends in a loop iteration, an arm or a `shard_map`; or is empty.
     """
 
-    def __init__(self, search: Search, birth: Birth, most_passes: int = _MOST_PASSES) -> None:
+    def __init__(
+        self, search: Search, birth: Birth | None, most_passes: int = _MOST_PASSES
+    ) -> None:
         self.search = search
         self._passes_left = most_passes
         self._known: dict[tuple[Path, Atom], Any] = {}
-        *context, source = birth.path
-        if isinstance(source, Op):
+        if birth and isinstance(source := birth.path[-1], Op):
             atoms, arrays = (*source.inputs, *source.outputs), (*birth.operands, *birth.results)
-            self._known = {(tuple(context), a): x for a, x in zip(atoms, arrays, strict=True)}
+            self._known = {(birth.path[:-1], a): x for a, x in zip(atoms, arrays, strict=True)}
 
     def program(self, context: Path) -> Program:
         program = self.search.program
@@ -59,10 +61,10 @@ class Recall:
         wanted = list(dict.fromkeys([*missing, *spare]))
         walk = _Keeping(self.search, context, wanted)
         walk.winner()
-        kept = {(context, wanted[i]): value for i, value in (walk.captured or {}).items()}
+        kept = {(context, var): walk.notes[i] for i, var in enumerate(wanted) if i in walk.notes}
         if any((context, var) not in kept for var in missing):
             raise CannotReplay("a replay did not come to the value that was wanted")
-        self._known |= kept
+        self._known.update(kept.items())
 
 
 def _before(program: Program, variables: list[Var]) -> Iterator[Var]:
@@ -90,8 +92,9 @@ class _Keeping(Pass):
         return False
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
+        x = super().observe(var, x)
         if self.path == self.focus and var in self.wanted:
-            self.captured = {**(self.captured or {}), self.wanted[var]: x.value}
-            if self.eager and len(self.captured) == len(self.wanted):
-                raise Decided
-        return super().observe(var, x)
+            self.notes[self.wanted.pop(var)] = x.value
+            if self.eager and not self.wanted:
+                raise Finished
+        return x

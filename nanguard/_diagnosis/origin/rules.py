@@ -16,15 +16,17 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays.predicates import is_discrete, is_inexact
-from nanguard._compat import jaxprs
+from nanguard._compat import jaxprs, jits
 from nanguard._diagnosis.origin import suspects, tags
 from nanguard._diagnosis.origin.tags import CLEAN
+from nanguard._execution import kernels
 from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Op
 
 Rule = Callable[[Op, list[Tagged], list[Any]], Sequence[Any]]
 
 _RULES: dict[str, Rule] = {}  # by family, or by the name of a primitive
+_TAKE_NUMPY: set[Rule] = set()
 _SCATTERS = "scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max"
 
 
@@ -47,6 +49,11 @@ def has_rule(op: Op) -> bool:
     return _rule_for(op) is not suspects.inherited
 
 
+def takes_numpy(op: Op) -> bool:
+    """Whether its rule, given numpy's arrays, works on them as they are, and compiles nothing."""
+    return _rule_for(op) in _TAKE_NUMPY
+
+
 def data_positions(op: Op) -> list[int]:
     """The operands that are no index and no predicate."""
     positions = range(len(op.inputs))
@@ -62,12 +69,17 @@ def _rule_for(op: Op) -> Rule:
 
 
 def full(x: Tagged) -> Any:
+    if x.tag is not None:
+        return x.tag
+    if type(x.value) is np.ndarray and jits.is_top_level():
+        return np.full(x.value.shape, CLEAN)
     with jaxprs.on_mesh_of(x.value):
-        return jnp.full_like(x.value, CLEAN, tags.DTYPE) if x.tag is None else x.tag
+        return jnp.full_like(x.value, CLEAN, tags.DTYPE)
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
+def _rule(names: str, *, takes_numpy: bool = False) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
+        _TAKE_NUMPY.update([rule] * takes_numpy)
         _RULES.update(dict.fromkeys(names.split(), rule))
         return rule
 
@@ -75,7 +87,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def _least(arrays: Sequence[Any]) -> Any:
-    return functools.reduce(jnp.minimum, [CLEAN, *(a for a in arrays if a is not None)])
+    return functools.reduce(tags.minimum, [CLEAN, *(a for a in arrays if a is not None)])
 
 
 def _reduce(tag: Any, axes: Any, keepdims: bool = False) -> Any:
@@ -85,6 +97,8 @@ def _reduce(tag: Any, axes: Any, keepdims: bool = False) -> Any:
 def _place(tag: Any, dimensions: Sequence[int], result: Any) -> Any:
     """Broadcast `tag` to the result, whose `dimensions` are the tag's, in the tag's order."""
     tag = tag.transpose(np.argsort(dimensions))
+    if tags.library_for(tag, result) is np:
+        return np.expand_dims(tag, tuple({*range(result.ndim)} - {*dimensions}))
     sharding = jax.typeof(result).sharding
     explicit = sharding if any(sharding.spec) else None
     return lax.broadcast_in_dim(tag, result.shape, sorted(dimensions), out_sharding=explicit)
@@ -94,45 +108,45 @@ def _picked(tag: Any, chooser: Any, result: Any) -> Any:
     """The tag of what an index or a predicate picked, given that one's tag."""
     if chooser is None or chooser is CLEAN:
         return tag
-    return tags.decided(tag, chooser) if is_inexact(result) else jnp.minimum(tag, chooser)
+    return tags.decided(tag, chooser) if is_inexact(result) else tags.minimum(tag, chooser)
 
 
 def _deciding(x: Tagged) -> Any:
     return x.tag if x.tag is None or is_discrete(x.value) else tags.deciding(x.tag)
 
 
-@_rule("arithmetic")
+@_rule("arithmetic", takes_numpy=True)
 def _elementwise(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     if op.name == "complex":  # of two bad parts, the real one is more often kept
         real, imaginary = map(full, operands)
-        return [jnp.where(real == CLEAN, imaginary, real)]
+        return [tags.where(real == CLEAN, imaginary, real)]
     if is_discrete(results[0]):
         return [_least([_deciding(x) for x in operands])]
     return [_least([x.tag for x in operands if is_inexact(x.value)])]
 
 
-@_rule("ordering equality")
+@_rule("ordering equality", takes_numpy=True)
 def _compared(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     tag = _least([_deciding(x) for x in operands])
     is_sound = op.record.family == "equality" and is_inexact(operands[0].value)
     return [tag | tags.INF if is_sound else tag]
 
 
-@_rule("logic")
+@_rule("logic", takes_numpy=True)
 def _logical(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     tag = _least([x.tag for x in operands])
     if results[0].dtype != bool:
         return [tag]
     # `False & x` is False whatever decided x.
     settled = [(x.value == (op.name == "or")) & (full(x) == CLEAN) for x in operands]
-    return [jnp.where(settled[0] | settled[1], CLEAN, tag)]
+    return [tags.where(settled[0] | settled[1], CLEAN, tag)]
 
 
-@_rule("reduce_and reduce_or")
+@_rule("reduce_and reduce_or", takes_numpy=True)
 def _logical_of_many(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     (x,), axes = operands, tuple(op.params["axes"])
     settled = ((x.value == (op.name == "reduce_or")) & (x.tag == CLEAN)).any(axes)
-    return [jnp.where(settled, CLEAN, _reduce(x.tag, axes))]
+    return [tags.where(settled, CLEAN, _reduce(x.tag, axes))]
 
 
 @_rule("argmax argmin")
@@ -141,10 +155,10 @@ def _position(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
     is_winner = lax.broadcasted_iota(results[0].dtype, x.value.shape, axis) == jnp.expand_dims(
         results[0], axis
     )
-    return [_reduce(jnp.where(is_winner, _deciding(x), CLEAN), axis)]
+    return [_reduce(tags.where(is_winner, _deciding(x), CLEAN), axis)]
 
 
-@_rule("bitcast_convert_type")
+@_rule("bitcast_convert_type", takes_numpy=True)
 def _reinterpreted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     """The tag stays whole while the bits are an integer, as they may become a float again."""
     tag, extra = operands[0].tag, results[0].ndim - operands[0].value.ndim
@@ -154,24 +168,29 @@ def _reinterpreted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequen
 def _where_chosen(x: Tagged, result: Any) -> Any:
     if x.tag is None:
         return None
-    return jnp.where((x.value == result) | jnp.isnan(x.value), x.tag, CLEAN)
+    return tags.where((x.value == result) | (x.value != x.value), x.tag, CLEAN)
 
 
-@_rule("choice")
+@_rule("choice", takes_numpy=True)
 def _chosen(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     chosen = [tag for x in operands if (tag := _where_chosen(x, results[0])) is not None]
     # An Inf that a library starts a max from is no origin if the user's own Inf is there too.
-    read = _least([jnp.where(tag == tags.INF | tags.UNREAD, CLEAN, tag) for tag in chosen])
-    return [jnp.where(read == CLEAN, _least(chosen), read)]
+    read = _least([tags.where(tag == tags.INF | tags.UNREAD, CLEAN, tag) for tag in chosen])
+    return [tags.where(read == CLEAN, _least(chosen), read)]
 
 
-@_rule("reduce_max reduce_min")
+@_rule("reduce_max reduce_min", takes_numpy=True)
 def _chosen_of_many(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     axes = tuple(op.params["axes"])
-    return [_reduce(_where_chosen(operands[0], jnp.expand_dims(results[0], axes)), axes)]
+    return [
+        _reduce(
+            _where_chosen(operands[0], tags.library_for(results[0]).expand_dims(results[0], axes)),
+            axes,
+        )
+    ]
 
 
-@_rule("reduce_sum reduce_prod reduce_xor reduce")
+@_rule("reduce_sum reduce_prod reduce_xor reduce", takes_numpy=True)
 def _reduced(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     axes = tuple(op.params["dimensions" if op.name == "reduce" else "axes"])
     arrays, initial = operands[: len(results)], operands[len(results) :]
@@ -184,29 +203,34 @@ def _accumulated(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence
     return [lax.cummin(operands[0].tag, op.params["axis"], op.params["reverse"])]
 
 
-@_rule("copy")
+@_rule("copy", takes_numpy=True)
 def _same(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     return [CLEAN if x.tag is None else x.tag for x in operands]
 
 
-@_rule("move")
+@_rule("move", takes_numpy=True)
 def _moved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     data = data_positions(op)
-    return op.apply([full(x) if i in data else x.value for i, x in enumerate(operands)])
+    moved = [full(x) if i in data else x.value for i, x in enumerate(operands)]
+    return kernels.run(op, list(map(_as_array, moved))) if jits.is_top_level() else op.apply(moved)
 
 
-@_rule("select_n")
+def _as_array(x: Any) -> Any:
+    return np.asarray(x) if isinstance(x, np.generic) else x
+
+
+@_rule("select_n", takes_numpy=True)
 def _selected(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     return [_picked(_moved(op, operands, results)[0], operands[0].tag, results[0])]
 
 
-@_rule("dynamic_slice")
+@_rule("dynamic_slice", takes_numpy=True)
 def _sliced(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     starts = _least([x.tag for x in operands[1:]])
     return [_picked(_moved(op, operands, results)[0], starts, results[0])]
 
 
-@_rule("dynamic_update_slice")
+@_rule("dynamic_update_slice", takes_numpy=True)
 def _updated(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     target, update, *starts = operands
     tag = _picked(full(update), _least([x.tag for x in starts]), results[0])
@@ -255,7 +279,7 @@ def _sorted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]
     moved = op.apply(keys + [full(x) for x in operands])[len(keys) :]
     order = tags.deciding(moved[0])
     return [
-        jnp.minimum(t, order) if is_discrete(x) else t for t, x in zip(moved, results, strict=True)
+        tags.minimum(t, order) if is_discrete(x) else t for t, x in zip(moved, results, strict=True)
     ]
 
 
@@ -266,12 +290,12 @@ def _top(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     return [tag, tags.deciding(tag)]
 
 
-@_rule("dot_general")
+@_rule("dot_general", takes_numpy=True)
 def _contracted(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     contracting, batch = op.params["dimension_numbers"]
     sides, next_free = [], len(batch[0])
     for x, summed, shared in zip(operands, contracting, batch, strict=True):
-        kept = [axis for axis in range(jnp.ndim(x.value)) if axis not in summed]
+        kept = [axis for axis in range(x.value.ndim) if axis not in summed]
         free = [axis for axis in kept if axis not in shared]
         place = [list(shared).index(a) if a in shared else next_free + free.index(a) for a in kept]
         next_free += len(free)
@@ -313,7 +337,7 @@ def _convolved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[A
     )
     from_image = jnp.repeat(windows, features // (batches * groups), axis=1)
     from_kernel = _reduce(kernel.reshape(features, -1), 1).reshape(1, -1, *[1] * len(space))
-    return [jnp.minimum(from_image, from_kernel).transpose(np.argsort(result_axes))]
+    return [tags.minimum(from_image, from_kernel).transpose(np.argsort(result_axes))]
 
 
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
@@ -332,8 +356,8 @@ def _windowed(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
 def _chosen_in_window(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     """A max drops -inf, unless the window holds nothing else; a min drops +inf."""
     (x,), loser = operands, -np.inf if op.name == "reduce_window_max" else np.inf
-    winners = _least_in_windows(op, jnp.where(x.value == loser, CLEAN, x.tag))
-    return [jnp.where(results[0] == loser, _least_in_windows(op, x.tag), winners)]
+    winners = _least_in_windows(op, tags.where(x.value == loser, CLEAN, x.tag))
+    return [tags.where(results[0] == loser, _least_in_windows(op, x.tag), winners)]
 
 
 @_rule("select_and_scatter_add")
@@ -348,9 +372,10 @@ def _unpooled(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
     return [lax.reduce_window(spread, CLEAN, lax.min, sizes, (1,) * len(sizes), "VALID")]
 
 
-@_rule("""
-    fft cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal
-""")
+@_rule(
+    "fft cholesky eig eigh geqp3 geqrf hessenberg householder_product lu qr schur svd tridiagonal",
+    takes_numpy=True,
+)
 def _by_matrix(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     rank = len(op.params["fft_lengths"]) if op.name == "fft" else 2
     batch = range(operands[0].value.ndim - rank)
@@ -358,15 +383,15 @@ def _by_matrix(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[A
     return [_place(least, batch, result) if is_inexact(result) else CLEAN for result in results]
 
 
-@_rule("triangular_solve")
+@_rule("triangular_solve", takes_numpy=True)
 def _solved(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[Any]:
     """It reads one triangle of the matrix, and solves for each right-hand side apart."""
     matrix, sides = map(full, operands)
     triangle = np.tril if op.params["lower"] else np.triu
     unit = (-1 if op.params["lower"] else 1) * op.params["unit_diagonal"]
-    read = jnp.where(triangle(np.ones(matrix.shape[-2:], bool), unit), matrix, CLEAN)
+    read = tags.where(triangle(np.ones(matrix.shape[-2:], bool), unit), matrix, CLEAN)
     along = -2 if op.params["left_side"] else -1
-    return [jnp.minimum(_reduce(read, (-2, -1), True), _reduce(sides, along, True))]
+    return [tags.minimum(_reduce(read, (-2, -1), True), _reduce(sides, along, True))]
 
 
 @_rule("psum psum_invariant pmax pmin")

@@ -7,15 +7,15 @@ a last pass labels its elements.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis.origin import rules, suspects, tags
-from nanguard._diagnosis.origin.passes import Birth, Blocks, Pass, Path
+from nanguard._diagnosis.origin import rules, skimming, suspects, tagger, tags
+from nanguard._diagnosis.origin.passes import Birth, Blocks, Pass
 from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._errors import CannotReplay
-from nanguard._execution.budget import Budget
+from nanguard._execution.executor import Path, Session
 from nanguard._program.ir import Loop, Mapped, Op, Program, Var
 
 _MOST_BLOCKS = 1 << 27
@@ -37,6 +37,8 @@ class Search:
         program: Only what the targets need.
         legal_inf: For each input, whether its Inf counts as written.
         compiled: Whether a pass runs as one XLA program, or op by op.
+        skims: Whether long loops may run without tags, where nothing happens in them.
+        pinned: Values to use in place of those that the program computes, by context and variable.
         focus: How far the search has come, if it is cut short.
     """
 
@@ -44,16 +46,20 @@ class Search:
     inputs: Sequence[Any]
     legal_inf: Sequence[bool]
     targets: Targets
-    budget: Budget
+    session: Session
     question: Question
     compiled: bool = False
+    skims: bool = True
+    pinned: Mapping[tuple[Path, Var], Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.positions = {op: position for position, op in enumerate(self.program.ops)}
-        self.last_use = {atom: i for op, i in self.positions.items() for atom in op.inputs}
+        self.last_use: dict[Any, int] = {
+            atom: i for op, i in self.positions.items() for atom in op.inputs
+        }
         self.focus: Path = ()
         self.reached_target = False
-        self.compiled_loops: dict[Loop, Callable[..., Any]] = {}
+        self.has_skimmed = False
 
     def asking(self, **changes: Any) -> "Search":
         """The same search with another question."""
@@ -61,6 +67,28 @@ class Search:
 
     def run(self) -> Birth | None:
         """Return None if the replay is finite, or its passes disagree."""
+        try:
+            birth = self._narrow()
+            if not self.has_skimmed or self._stands_without_all_tags(birth):
+                return birth
+        except (ReturnsConstant, _Unsure):
+            if not self.has_skimmed:
+                raise
+        self.skims = self.has_skimmed = False
+        return self._narrow()
+
+    def may_skim(self, op: Loop) -> bool:
+        is_searched = any(var in self.targets for var in op.defined() if var not in op.outputs)
+        return self.skims and op.body.size >= skimming.LEAST_SIZE and not is_searched
+
+    def _stands_without_all_tags(self, birth: Birth | None) -> bool:
+        """A constant may have been picked by a NaN that came and went in a skimmed iteration."""
+        if birth is None:
+            return self.question.births != "bad"
+        source = birth.path[-1]
+        return not birth.written and (not isinstance(source, Op) or tagger.can_give_birth(source))
+
+    def _narrow(self) -> Birth | None:
         self.focus = ()
         while not self.focus or isinstance(self.focus[-1], int):
             walk = Pass(self, self.focus)

@@ -7,8 +7,9 @@ An integer or a boolean has a tag too, if a bad value decided it. There the `INF
 decision was sound: `isnan(x)` and `inf > 1` give the right answer, and `nan > 1` has none.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,24 +25,53 @@ UNSURE = DTYPE(LABEL - 2)  # it came through a primitive that could not be follo
 CLEAN = DTYPE(2**32 - 1)
 
 
-def of_source(value: Any, label: Any, xp: Any = jnp) -> Any:
+class Labels(NamedTuple):
+    """The labels for a NaN and for an Inf that are born in an operation."""
+
+    nan: Any
+    inf: Any
+
+
+def library_for(*arrays: Any) -> Any:
+    """numpy if it can do the work, as it has nothing to compile; else `jax.numpy`."""
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    return library_for(condition, x, y).where(condition, x, y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    return library_for(x, y).minimum(x, y)
+
+
+def is_inf(tag: Any) -> Any:
+    return (tag >= INF) & (tag != CLEAN)
+
+
+def of_source(value: Any, label: Any) -> Any:
     """Tag a value that has no operands: an argument or a constant."""
-    return xp.where(xp.isnan(value), label, xp.where(xp.isinf(value), label | INF, CLEAN))
+    xp = library_for(value)
+    return where(xp.isnan(value), label, where(xp.isinf(value), label | INF, CLEAN))
 
 
-def of_result(value: Any, inherited: Any, fresh: Any, xp: Any = jnp) -> Any:
-    """Tag a result, given the least tag that feeds each element, and a label for new births."""
+def of_result(value: Any, inherited: Any, fresh: Labels) -> Any:
+    """Tag a result, given the least tag that feeds each element."""
+    xp = library_for(value, inherited, *fresh)
     # A written Inf is harmless until an operation makes NaN of it: that one is to blame.
     makes_nan = inherited >= INF | WRITTEN
-    cause = xp.where(inherited & LABEL == UNREAD, fresh | inherited & WRITTEN, inherited & ~INF)
-    nan_tag = xp.where(makes_nan, fresh, cause)
-    inf_tag = xp.where(inherited == CLEAN, fresh, cause) | INF
+    cause = xp.where(inherited & LABEL == UNREAD, fresh.nan | inherited & WRITTEN, inherited & ~INF)
+    nan_tag = xp.where(makes_nan, fresh.nan, cause)
+    inf_tag = xp.where(inherited == CLEAN, fresh.inf, cause) | INF
     return xp.where(xp.isnan(value), nan_tag, xp.where(xp.isinf(value), inf_tag, CLEAN))
 
 
 def deciding(tag: Any) -> Any:
     """Without the constants: a comparison with one is what the code means to do."""
-    return jnp.where(_is_constant(tag), CLEAN, tag)
+    return where(_is_constant(tag), CLEAN, tag)
 
 
 def decided(tag: Any, by: Any) -> Any:
@@ -50,7 +80,7 @@ def decided(tag: Any, by: Any) -> Any:
     Any decision outranks a constant. One that is not sound also outranks an Inf, or a later NaN.
     """
     wins = ~_is_constant(by) & (_is_constant(tag) | ((by < INF) & (by < tag)))
-    return jnp.where(wins, by & ~INF | tag & INF, tag)
+    return where(wins, by & ~INF | tag & INF, tag)
 
 
 def _is_constant(tag: Any) -> Any:
@@ -58,8 +88,9 @@ def _is_constant(tag: Any) -> Any:
     return (tag & WRITTEN != 0) | (tag & LABEL == UNREAD)
 
 
-def least(tag: Any, xp: Any = jnp) -> Any:
+def least(tag: Any) -> Any:
     """The best birth among the NaN elements, and among all bad ones; `CLEAN` if there is none."""
+    xp = library_for(tag)
     births = xp.where(tag == CLEAN, CLEAN, tag & ~INF)
     of_nan, of_any = tag.min(initial=CLEAN), births.min(initial=CLEAN)
     return xp.stack([xp.where(of_nan < INF, of_nan, CLEAN), of_any])

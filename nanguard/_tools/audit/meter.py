@@ -1,5 +1,6 @@
 """Runs a program and measures each operation, keeping only the values that are still needed."""
 
+import collections
 import functools
 import math
 import operator
@@ -11,12 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_in_host_memory, is_inexact
-from nanguard._compat import jaxprs, jits
+from nanguard._compat import jits
 from nanguard._diagnosis.origin import op_by_op, tagger, tags
 from nanguard._diagnosis.origin.tagger import Question, Tagger
+from nanguard._execution import retype
+from nanguard._execution.budget import Budget
+from nanguard._execution.executor import Session
 from nanguard._program import primitives
-from nanguard._program.interpreter import Progress, Tagged
-from nanguard._program.ir import Const, Loop, Op, Program, Var
+from nanguard._program.interpreter import Interpreter, Progress, Tagged
+from nanguard._program.ir import Const, Loop, Mapped, Op, Program, Var
 
 # An operation in a loop meets its own earlier births, so there every label is aged at once.
 _NEW, _OLD = tags.DTYPE(0), tags.DTYPE(1)
@@ -48,11 +52,7 @@ def run(
 ) -> dict[Op, Reading]:
     """Each output goes to `on_output`, with its position, and is not kept."""
     meter = _EagerMeter(program, on_output)
-    tagged = [
-        Tagged(x, tags.of_source(x, _OLD) if is_inexact(x) and not op_by_op.is_finite(x) else None)
-        for x in inputs
-    ]
-    meter.run(Program(program.inputs, program.ops, []), tagged)
+    meter.execute(Program(program.inputs, program.ops, []), inputs)
     for position, atom in enumerate(program.outputs):
         if isinstance(atom, Const):
             on_output(position, atom.value)
@@ -83,42 +83,62 @@ def _is_measured(op: Op) -> bool:
     )
 
 
-class _EagerMeter(Tagger):
-    """Op by op, so that no fusion hides an overflow. Control flow runs compiled."""
+class _EagerMeter(op_by_op.TaggingExecutor):
+    """Op by op, so that no fusion hides an overflow. Long loops and `shard_map`s run compiled."""
 
     def __init__(self, program: Program, on_output: Callable[[int, Any], None]) -> None:
-        super().__init__({}, _QUESTION)
-        self.masks = _finite_masks(program)
+        super().__init__(Session(Budget(math.inf)), {}, _QUESTION)
+        self.label, self.finite_masks = _NEW, _finite_masks(program)
         self.outputs = {atom: position for position, atom in enumerate(program.outputs)}
         self.on_output = on_output
-        self.readings: dict[Op, Reading] = {}
+        self.readings: dict[Op, Reading] = collections.defaultdict(Reading)
+
+    def arguments(self, program: Program, values: Sequence[Any]) -> list[Tagged]:
+        is_bad = [is_inexact(x) and not op_by_op.is_finite(x) for x in values]
+        return [
+            Tagged(x, tags.of_source(x, _OLD) if bad else None)
+            for x, bad in zip(values, is_bad, strict=True)
+        ]
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
         if var in self.outputs:
             self.on_output(self.outputs[var], x.value)
-        return x
-
-    def step(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
-        if not op.programs:
-            return self.primitive(op, inputs)
-        inner = list(filter(_is_measured, Program([], [op], []).walk()))
-
-        def compiled(inputs: list[Tagged]) -> tuple[list[Tagged], list[Reading]]:
-            meter = _StagedMeter(inner, self.masks)
-            return meter.step(op, inputs), meter.state
-
-        results, readings = jits.plain_jit(compiled)(inputs)
-        self.readings.update(zip(inner, jax.device_get(readings), strict=True))
-        return [op_by_op.without_clean_tag(x) for x in results]
+        return op_by_op.without_clean_tag(x)
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
-        if op.is_fatal_check:
-            return []
-        label = tags.DTYPE(_OLD + 1 + len(self.readings))
-        results = op_by_op.apply(op, *self.prepared(op, inputs, label))[0]
+        results = super().primitive(op, inputs)
         if _is_measured(op):
-            self.readings[op] = jax.device_get(_read(op, inputs, results, label, self.masks))
+            reading = jax.device_get(_read(op, inputs, results, self.finite_masks))
+            self.readings[op] = self.readings[op].plus(reading)
+        return list(map(_aged, results))
+
+    def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
+        results = super().loop(op, inputs)
+        if op.may_never_end:
+            was_cut = self.goes_on(op, inputs, Progress(0, results, []))
+            self.readings[op] = self.readings[op].plus(Reading(cuts=np.float32(was_cut)))
         return results
+
+    def mapped(self, op: Mapped, inputs: list[Tagged]) -> list[Tagged]:
+        meter = self.unopened(op, 0)
+        meter.state, results = jits.plain_jit(meter.with_state(functools.partial(meter.step, op)))(
+            meter.state, inputs
+        )
+        self.take_over(op, meter, None)
+        return results  # type: ignore[no-any-return]
+
+    def unopened(self, op: Op, start: int) -> Interpreter:
+        return _StagedMeter(_measured_inside(op), self.finite_masks)
+
+    def take_over(self, op: Op, unopened: Interpreter, done: Any) -> None:
+        for inner, reading in zip(
+            _measured_inside(op), jax.device_get(unopened.state), strict=True
+        ):
+            self.readings[inner] = self.readings[inner].plus(reading)
+
+
+def _measured_inside(op: Op) -> list[Op]:
+    return [inner for program in op.programs for inner in program.walk() if _is_measured(inner)]
 
 
 class _StagedMeter(Tagger):
@@ -127,12 +147,12 @@ class _StagedMeter(Tagger):
     def __init__(self, ops: list[Op], masks: tuple[float, ...]) -> None:
         super().__init__({}, _QUESTION, [Reading() for _ in ops], _NEW)
         self.positions = {op: position for position, op in enumerate(ops)}
-        self.masks = masks
+        self.finite_masks = masks
 
     def primitive(self, op: Op, inputs: list[Tagged]) -> list[Tagged]:
         results = super().primitive(op, inputs)
         if op in self.positions:
-            self._note(op, _read(op, inputs, results, _NEW, self.masks))
+            self._note(op, _read(op, inputs, results, self.finite_masks))
         return list(map(_aged, results))
 
     def is_stuck(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Any:
@@ -140,7 +160,7 @@ class _StagedMeter(Tagger):
         return False if test.tag is None else (test.tag != tags.CLEAN).any()
 
     def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
-        end = self.advance(op, inputs, self.start(op, inputs), op.length, self.iterate)
+        end = self.advance(op, inputs, self.start(op, inputs), op.length)
         if op in self.positions:
             was_cut = jnp.any(self.inherited_test(op, inputs, end).value)
             self._note(op, Reading(cuts=was_cut.astype(np.float32)))
@@ -159,19 +179,16 @@ class _StagedMeter(Tagger):
 
 
 def _aged(x: Tagged) -> Tagged:
-    return x if x.tag is None else Tagged(x.value, x.tag | _OLD)
+    return x if x.tag is None else Tagged(x.value, tags.library_for(x.tag).asarray(x.tag | _OLD))
 
 
-def _read(
-    op: Op, inputs: list[Tagged], results: list[Tagged], label: Any, masks: tuple[float, ...]
-) -> Reading:
+def _read(op: Op, inputs: list[Tagged], results: list[Tagged], masks: tuple[float, ...]) -> Reading:
     operands = [x.value for x in inputs] if op.record.is_elementwise else []
     exact = None
-    if op.record.family == "contraction" and results[0].value.dtype.itemsize < 4:
-        wide = [jnp.asarray(x.value, jnp.float32) for x in inputs]
-        exact = jaxprs.bind(op.eqn, wide, preferred_element_type=np.dtype("float32"))[0]
+    if op.record.family == "contraction" and retype.is_narrow(results[0].value):
+        exact = retype.in_float32(op, [x.value for x in inputs])[0]
     floats = [x for x in results if is_inexact(x.value)]
-    settings = label, op.name, masks
+    settings = op.name, masks
     arrays = operands, floats, exact
     if not all(map(_is_readable_in_place, jax.tree.leaves(arrays))):
         return _compiled_measure(*arrays, *settings)
@@ -201,7 +218,6 @@ def _measure(
     operands: list[Any],
     results: list[Tagged],
     exact: Any,
-    label: Any,
     primitive: str,
     masks: tuple[float, ...],
     xp: Any = jnp,
@@ -216,7 +232,7 @@ def _measure(
     total, record = Reading(), primitives.RECORDS.get(primitive, primitives.UNKNOWN)
     for value, tag in results:
         counted = ~functools.reduce(operator.or_, map(is_mask, [value, *operands]))
-        born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == label
+        born = tag is not None and tag & (tags.LABEL | tags.WRITTEN) == _NEW
         sources = [xp.isfinite(x) & (x != 0) for x in operands]
         not_zero = functools.reduce(
             operator.and_, sources, np.bool_(record.underflows and record.is_elementwise)
@@ -242,7 +258,7 @@ def _lost_a_term(primitive: str, operands: list[Any], result: Any, xp: Any) -> A
     return xp.isfinite(result) & (((result == a) & (b != 0)) | ((result == b) & (a != 0)))
 
 
-_compiled_measure = jax.jit(_measure, static_argnums=(4, 5))
+_compiled_measure = jax.jit(_measure, static_argnums=(3, 4))
 
 
 def _wide(x: Any) -> Any:
