@@ -13,6 +13,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import nanguard
+from nanguard._compat import jaxprs, self_check
 from nanguard._inline import primitive
 from tests.helpers import BAD, GOOD, ROOT, failure, logarithm, mesh, sharded
 from tests.test_checks import real_exception
@@ -150,3 +151,22 @@ def test_a_jit_whose_settings_cannot_be_read(monkeypatch, events, as_released):
     monkeypatch.setattr(type(jax.jit(logarithm)), "__getstate__", lambda self: {})
     assert watched(logarithm)().origin.primitive == "log"
     assert [event["kind"] for event in events if "kind" in event] == ["not_fused"]
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "words"),
+    [
+        ("REMAT_SCOPE", "renamed", "jax.checkpoint"),
+        ("is_in_where", lambda calls: False, "jnp.where"),
+        ("scopes_and_transforms", lambda eqn: ((), ()), "derivatives"),
+    ],
+)
+def test_no_origin_is_given_if_jax_records_its_source_differently(
+    name, changed, words, monkeypatch, request
+):
+    request.addfinalizer(self_check._missing.cache_clear)
+    self_check._missing.cache_clear()
+    monkeypatch.setattr(jaxprs, name, changed)
+    report = watched(logarithm)()
+    assert (report.origin, report.arrays[0].nan) == (None, 1)
+    assert words in report.reason

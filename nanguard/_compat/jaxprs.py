@@ -8,10 +8,13 @@ from types import CodeType
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, subjaxprs
 
 from nanguard._compat import private
 from nanguard._trouble import Contained
+
+REMAT_SCOPE = "rematted_computation"  # what `jax.checkpoint` computes again stands in this scope
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
@@ -118,7 +121,37 @@ def for_this_mesh(value: Any) -> Any:
 def on_one_device(eqn: JaxprEqn) -> JaxprEqn:
     """The equation without its mesh and shardings, to apply it to arrays from the host."""
     params = {k: None if k in ("sharding", "out_sharding") else v for k, v in eqn.params.items()}
-    return eqn.replace(params=params, ctx=jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx)
+    return eqn.replace(params=params, ctx=_context_without_mesh())
+
+
+@functools.cache
+def _context_without_mesh() -> Any:
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx
+
+
+def without_mesh(aval: Any) -> Any:
+    if type(aval) is not jax.core.ShapedArray:
+        return aval
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+
+
+def collective_on_one_device(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """What an operation across devices comes to if there is only one; None for any other."""
+    axes = eqn.params.get("axis_name", eqn.params.get("axes") or ())
+    are_own = [isinstance(axis, int | np.integer) for axis in jax.tree.leaves(axes)]
+    if eqn.primitive.name != "sharding_constraint" and all(are_own):
+        return None
+    results = [without_mesh(var.aval) for var in eqn.outvars]
+
+    def alone(*operands: Any) -> list[Any]:
+        if not operands:  # `axis_index`
+            return [np.zeros((), results[0].dtype)]
+        return [x.reshape(result.shape) for x, result in zip(operands, results, strict=True)]
+
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(alone)(*(without_mesh(var.aval) for var in eqn.invars))
 
 
 def call_frames(eqn: JaxprEqn) -> tuple[tuple[CodeType, int], ...]:
@@ -131,6 +164,10 @@ def scopes_and_transforms(eqn: JaxprEqn) -> tuple[tuple[str, ...], tuple[str, ..
     stack = eqn.source_info.name_stack.stack
     scopes = tuple(entry.name for entry in stack if type(entry).__name__ == "Scope")
     return scopes, tuple(e.name for e in stack if type(e).__name__ == "Transform")
+
+
+def is_in_where(calls: Sequence[tuple[CodeType, int]]) -> bool:
+    return any(code.co_name == "_where" for code, _ in calls)
 
 
 @functools.lru_cache(maxsize=16)  # or each call would compile the inner jits again

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nanguard._arrays.screening import undisturbed
+from nanguard._compat import self_check
 from nanguard._diagnosis.explain import causes, describe, growth, hints, trail
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.growth import Growth
@@ -88,6 +89,7 @@ def blame(trial: Trial, targets: Targets, question: Question) -> Finding:
     """Find what made the targets bad."""
     if not targets:
         return _CONSTANT
+    self_check.run()
     replay, trace = trial.replay, trial.replay.trace()
     legal_inf = [trial.selection.allows_inf(path) for path in trace.input_paths]
     program = trace.for_replay.slice(targets)

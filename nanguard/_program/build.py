@@ -52,6 +52,7 @@ _REPLAY_CALLEES = {
     "fused_call": "jaxpr",
     "linear_call": "callee",
 }
+_WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve", "linear_call")
 _OUTSIDE_EFFECTS = {"debug_callback", "debug_print", "io_callback", "inspect_sharding", "check"}
 
 _TYPED_COLLECTIVES = ("pvary", "psum_invariant")
@@ -72,6 +73,11 @@ def for_replay(jaxpr: Any, *, compiled: bool) -> Program:
     return program
 
 
+def for_derivatives(jaxpr: Any) -> Program:
+    """As `for_replay`, but a function with a derivative rule of its own stays one operation."""
+    return _finish(_Builder(replay=True, keeps_rules=True).program(jaxpr, Site()))
+
+
 def acts_outside(eqn: JaxprEqn) -> bool:
     """Whether the equation prints, logs or calls back."""
     return eqn.primitive.name in _OUTSIDE_EFFECTS or (is_check(eqn) and not is_fatal_check(eqn))
@@ -84,10 +90,16 @@ def _finish(program: Program) -> Program:
 
 @dataclasses.dataclass
 class _Builder:
-    """Turns a jaxpr into a `Program`. For a `replay`, prints and callbacks are left out."""
+    """Turns a jaxpr into a `Program`. For a `replay`, prints and callbacks are left out.
+
+    Attributes:
+        is_local: Whether this is inside a `shard_map` over one device, which a replay leaves out.
+    """
 
     replay: bool
     compiled: bool = False
+    keeps_rules: bool = False
+    is_local: bool = False
     booleans: dict[Atom, Atom] = dataclasses.field(default_factory=dict)  # by their float cast
 
     def program(self, jaxpr: Any, site: Site) -> Program:
@@ -96,8 +108,12 @@ class _Builder:
         return Program(inputs, ops, self.inline(jaxpr, inputs, site, ops))
 
     def variable(self, var: Any) -> Var:
+        aval = self.type_of(var)
         is_moved = self.replay and _is_on_host(var)
-        return Var(var.aval.update(memory_space=jax.memory.Space.Device) if is_moved else var.aval)
+        return Var(aval.update(memory_space=jax.memory.Space.Device) if is_moved else aval)
+
+    def type_of(self, var: Any) -> Any:
+        return jaxprs.without_mesh(var.aval) if self.is_local else var.aval
 
     def inline(self, closed: Any, inputs: Sequence[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         jaxpr, consts = jaxprs.jaxpr_parts(closed)
@@ -106,9 +122,9 @@ class _Builder:
 
         def read(var: Any, reader: Site) -> Atom:
             if isinstance(var, Literal):
-                return Const(var.aval, var.val, reader)
+                return Const(self.type_of(var), var.val, reader)
             if var in unread:
-                atoms[var] = Const(var.aval, unread.pop(var), reader)
+                atoms[var] = Const(self.type_of(var), unread.pop(var), reader)
             if var not in atoms:
                 raise CannotReplay("the step uses the result of an io_callback, which cannot rerun")
             return atoms[var]
@@ -122,6 +138,17 @@ class _Builder:
 
     def equation(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         name, params = eqn.primitive.name, eqn.params
+        if name in _WITH_RULES and self.keeps_rules:
+            ops.append(op := self.operation(eqn, inputs, site))
+            return list(op.outputs)
+        if name in _WITH_RULES:
+            site = dataclasses.replace(site, has_own_rule=True)
+        if self.replay and name == "shard_map" and _has_one_device(eqn):
+            return dataclasses.replace(self, is_local=True).inline(
+                params["jaxpr"], inputs, site, ops
+            )
+        if self.is_local and (alone := jaxprs.collective_on_one_device(eqn)):
+            return self.inline(alone, inputs, site, ops)
         if _CALLEES.get(name) in params:
             return self.call(eqn, inputs, site, ops)
         if self.replay and name == "custom_linear_solve":
@@ -146,6 +173,7 @@ class _Builder:
         return list(op.outputs)
 
     def operation(self, eqn: JaxprEqn, inputs: list[Atom], site: Site) -> Op:
+        eqn = jaxprs.on_one_device(eqn) if self.is_local else eqn
         outputs = [self.variable(var) for var in eqn.outvars]
         common: dict[str, Any] = {"eqn": eqn, "inputs": inputs, "outputs": outputs, "site": site}
         params = eqn.params
@@ -214,13 +242,14 @@ class _Builder:
             op.in_kernel = True
             if isinstance(op, Loop) and grid is not None:
                 op.grid = grid
-        outputs = [Var(var.aval) for var in eqn.outvars]
+        eqn = jaxprs.on_one_device(eqn) if self.is_local else eqn
+        outputs = [Var(self.type_of(var)) for var in eqn.outvars]
         ops.append(Op(eqn=eqn, inputs=results, outputs=outputs, site=site, substitute=unchanged))
         return list(outputs)
 
     def disarmed(self, eqn: JaxprEqn, inputs: list[Atom], site: Site, ops: list[Op]) -> list[Atom]:
         """`equinox.error_if` passes its values on, and an alarm shows what decided its test."""
-        alarm = jax.make_jaxpr(lambda i: lax.select_n(i, 0.0, math.nan))(eqn.invars[0].aval)
+        alarm = jax.make_jaxpr(lambda i: lax.select_n(i, 0.0, math.nan))(inputs[0].aval)
         self.inline(alarm, inputs[:1], site, ops)
         ops[-1].is_alarm = ops[-1].in_kernel = True
         return self.inline(eqn.params["branches"][0], inputs[1:], site, ops)
@@ -232,6 +261,12 @@ class _Builder:
         elif op.name == "mul" and sum(atom in self.booleans for atom in op.inputs) == 1:
             op.inputs = [self.booleans.get(atom, atom) for atom in op.inputs]
             op.substitute = _cast_and_multiply
+
+
+def _has_one_device(shard_map: JaxprEqn) -> bool:
+    """As `pmap` has on a machine with one. Its body is then ordinary code, and can run op by op."""
+    mesh = shard_map.params["mesh"]
+    return bool(mesh.size == 1 and mesh.are_all_axes_auto)
 
 
 def _raises(branch: Any) -> bool:

@@ -247,7 +247,42 @@ class Interpreter:
 
 
 def evaluate(program: Program, values: Sequence[Any]) -> list[Any]:
-    return [x.value for x in Interpreter().run(program, [Tagged(value) for value in values])]
+    """Under `jit` or `vmap`, and under `grad` if the program was built `for_derivatives`."""
+    if any(op.site.has_own_rule for op in program.walk()):
+        is_traced = (isinstance(x, jax.core.Tracer) and is_inexact(x) for x in values)
+        values = [
+            _not_differentiated(x) if flag else x for x, flag in zip(values, is_traced, strict=True)
+        ]
+    return [x.value for x in _Evaluator().run(program, [Tagged(value) for value in values])]
+
+
+class _Evaluator(Interpreter):
+    """A scan stays a scan, which has a reverse derivative."""
+
+    def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
+        if op.length is None:
+            return super().loop(op, inputs)
+        consts, rest = inputs[: op.body_consts], inputs[op.body_consts :]
+
+        def body(carry: list[Tagged], rows: list[Tagged]) -> tuple[list[Tagged], list[Tagged]]:
+            results = self.run(op.body, consts + carry + rows)
+            return results[: op.carried], results[op.carried :]
+
+        with op.eqn.ctx.manager:
+            carry, stacked = lax.scan(
+                body, rest[: op.carried], rest[op.carried :], op.length, op.reverse
+            )
+        return carry + stacked
+
+
+@jax.custom_jvp
+def _not_differentiated(x: Any) -> Any:
+    return x
+
+
+@_not_differentiated.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise TypeError("This program has lost its custom derivatives. Use `build.for_derivatives`.")
 
 
 def _zeros(aval: Any, neighbours: Sequence[Tagged]) -> Any:

@@ -27,7 +27,6 @@ CallSite = tuple[CodeType, int]  # a function, and the offset of the call that i
 _USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
 _FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
 _JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
-_REMAT_SCOPE = "rematted_computation"
 _RETURNS_A_CALL = re.compile(r"return (?:super\(\))?[\w.]+\(([\w*=, ]*)\)")
 _OPERATORS = vars(operator).keys() - {"__call__"}
 
@@ -44,6 +43,7 @@ class Site:
     recomputed: bool = False
     differentiated: bool = False  # traced under `jvp`, as forward and reverse mode both are
     on_cotangents: bool = False  # transposed, and not forward work inside a custom backward rule
+    has_own_rule: bool = False  # inside a `custom_jvp` or its kin, which has been written out
 
     def enter(self, eqn: JaxprEqn) -> Site:
         """The site of an equation that this site encloses."""
@@ -51,9 +51,9 @@ class Site:
         calls = tuple(call for call in jaxprs.call_frames(eqn) if _is_shown(call[0].co_filename))
         transposed = self.transposed or "transpose" in transforms
         recomputed = self.recomputed and "transpose" not in transforms
-        if _REMAT_SCOPE in scopes:  # forward work, though it stands inside a transposed call
+        if jaxprs.REMAT_SCOPE in scopes:  # forward work, though it stands inside a transposed call
             transposed, recomputed = False, True
-        own_scopes = tuple(scope for scope in scopes if scope != _REMAT_SCOPE)
+        own_scopes = tuple(scope for scope in scopes if scope != jaxprs.REMAT_SCOPE)
         on_cotangents = "transpose" in transforms or (
             self.on_cotangents and "jvp" not in transforms
         )
@@ -64,6 +64,7 @@ class Site:
             recomputed,
             differentiated=self.differentiated or "jvp" in transforms,
             on_cotangents=transposed and on_cotangents,
+            has_own_rule=self.has_own_rule,
         )
 
     @functools.cached_property

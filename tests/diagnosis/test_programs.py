@@ -43,3 +43,31 @@ def test_a_slice_drops_what_its_result_does_not_need_from_inside_control_flow(fn
     part = program.slice((), program.outputs[:1])
     assert "cos" not in {op.name for op in part.walk()}
     np.testing.assert_array_equal(jax.jit(lambda x: evaluate(part, [x]))(GOOD)[0], fn(GOOD)[0])
+
+
+@jax.custom_jvp
+def straight_through(x):
+    return jnp.round(x)
+
+
+straight_through.defjvp(lambda xs, dxs: (straight_through(*xs), dxs[0]))
+
+
+def with_a_rule(x):
+    return lax.scan(lambda c, row: (straight_through(c * row), c), x[0], x, reverse=True)[1].sum()
+
+
+@pytest.mark.parametrize(
+    "transform", [jax.jit, jax.grad, jax.jacfwd, lambda f: lambda x: jax.vmap(jax.grad(f))(x[None])]
+)
+def test_a_program_for_derivatives_transforms_as_its_function_does(transform):
+    program = build.for_derivatives(jax.make_jaxpr(with_a_rule)(GOOD))
+    found = transform(lambda x: evaluate(program, [x])[0])(GOOD)
+    np.testing.assert_array_equal(found, transform(with_a_rule)(GOOD))
+
+
+def test_a_program_that_has_lost_a_derivative_rule_refuses_to_be_differentiated():
+    program = build.for_replay(jax.make_jaxpr(with_a_rule)(GOOD), compiled=True)
+    assert jax.jit(lambda x: evaluate(program, [x])[0])(GOOD) == with_a_rule(GOOD)
+    with pytest.raises(TypeError, match="custom derivatives"):
+        jax.grad(lambda x: evaluate(program, [x])[0])(GOOD)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nanguard._compat import jaxprs
 from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage
 from nanguard._diagnosis.origin.passes import Birth
 from nanguard._diagnosis.origin.recall import Recall
@@ -64,7 +65,7 @@ def discarding_where(
         op
         for op in ops
         if _is_select(op, on_cotangents=True)
-        and (op.site.calls in values or any(code.co_name == "_where" for code, _ in op.site.calls))
+        and (op.site.calls in values or jaxprs.is_in_where(op.site.calls))
     }
     touched = [step for step in (*birth.path, *passage) if isinstance(step, Op)]
     if not wheres or not any(op.site.transposed for op in touched):
