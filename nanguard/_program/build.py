@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
@@ -112,6 +113,11 @@ class _Builder:
         is_moved = self.replay and _is_on_host(var)
         return Var(aval.update(memory_space=jax.memory.Space.Device) if is_moved else aval)
 
+    def constant(self, var: Any, value: Any, reader: Site) -> Const:
+        if self.is_local and not isinstance(value, jax.Array):  # a literal knows its mesh too
+            value = np.asarray(value, var.aval.dtype)
+        return Const(self.type_of(var), value, reader)
+
     def type_of(self, var: Any) -> Any:
         return jaxprs.without_mesh(var.aval) if self.is_local else var.aval
 
@@ -122,9 +128,9 @@ class _Builder:
 
         def read(var: Any, reader: Site) -> Atom:
             if isinstance(var, Literal):
-                return Const(self.type_of(var), var.val, reader)
+                return self.constant(var, var.val, reader)
             if var in unread:
-                atoms[var] = Const(self.type_of(var), unread.pop(var), reader)
+                atoms[var] = self.constant(var, unread.pop(var), reader)
             if var not in atoms:
                 raise CannotReplay("the step uses the result of an io_callback, which cannot rerun")
             return atoms[var]
