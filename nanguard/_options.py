@@ -111,6 +111,7 @@ class Keywords:
         120,
         lambda value: value is None or (isinstance(value, int | float) and value >= 0),
         "a number of seconds, 0 or more",
+        variable=_settings.DIAGNOSE_TIMEOUT,
         tidy=lambda value: math.inf if value is None else value,
     )
     logger: Logger | None = _option(

@@ -1,6 +1,7 @@
 """Every environment variable: its type, default and help. Nothing else reads the environment."""
 
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Callable
@@ -99,6 +100,15 @@ def _count(text: str) -> int:
     return int(_unquoted(text))
 
 
+def _seconds(text: str) -> float:
+    word = _unquoted(text).lower()
+    if word in ("inf", "none"):
+        return math.inf
+    if not (number := re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?s?", word)):
+        raise ValueError("a number of seconds, such as 600; or inf for no limit")
+    return float(number[1])
+
+
 def _path(text: str) -> str:
     return os.path.expanduser(_unquoted(text))
 
@@ -157,6 +167,13 @@ ALLOW_INF: Setting[bool | tuple[str, ...]] = Setting(
     _boolean_or_globs,
     False,
     "The default for `allow_inf`: leaves where Inf is legal.",
+)
+DIAGNOSE_TIMEOUT: Setting[float] = Setting(
+    "NANGUARD_DIAGNOSE_TIMEOUT",
+    "seconds",
+    _seconds,
+    120,
+    "The default for `diagnose_timeout`; `inf` for no limit.",
 )
 BUNDLE_DIR: Setting[str | None] = Setting(
     "NANGUARD_BUNDLE_DIR",

@@ -51,12 +51,22 @@ def test_lists_of_globs(text, globs, monkeypatch):
         ("NANGUARD", "maybe", "1/true/on/yes"),
         ("NANGUARD_ON_ERROR", "skpi", "raise, warn, skip, debug"),
         ("NANGUARD_BUNDLE_LIMIT_MB", "2 GB", "whole number"),
+        ("NANGUARD_DIAGNOSE_TIMEOUT", "5m", "number of seconds"),
     ],
 )
 def test_a_bad_value_lists_the_choices(name, text, choices, monkeypatch):
     monkeypatch.setenv(name, text)
     with pytest.raises(nanguard.NanguardError, match=f"{name}=.*{choices}"):
         nanguard.watch(logarithm)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("600", 600), ("'0.5'", 0.5), ("30 s  # was 10", 30), ("1e3", 1000), ("None", float("inf"))],
+)
+def test_ways_to_give_seconds(text, seconds, monkeypatch):
+    monkeypatch.setenv("NANGUARD_DIAGNOSE_TIMEOUT", text)
+    assert _settings.DIAGNOSE_TIMEOUT.read() == seconds
 
 
 def test_a_path_may_hold_what_looks_like_a_comment(monkeypatch):

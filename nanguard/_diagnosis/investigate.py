@@ -1,8 +1,10 @@
 """From a `Failure` to its `Report`. Every verdict is reached here or in `blame`."""
 
 import dataclasses
+import math
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jaxlib
@@ -28,10 +30,12 @@ from nanguard._errors import CannotReplay, LibraryReadsValues
 from nanguard._execution.budget import Budget
 from nanguard._execution.executor import Session
 from nanguard._failure import Failure, Past, Replay
+from nanguard._inline import pending
 from nanguard._inline.check import join
 from nanguard._options import Options
 from nanguard._program import boundaries, probes
 from nanguard._program.ir import Op, Var
+from nanguard._render import text
 from nanguard._trouble import Contained
 from nanguard._version import __version__
 from nanguard.report import ArraySummary, Report, WhatIf
@@ -40,6 +44,15 @@ INEXACT = (
     "The inputs were rebuilt by running earlier steps again, which gave slightly different "
     "numbers, as kernels that are not deterministic do; keep_inputs=True keeps the exact ones."
 )
+
+
+class Diagnosis(NamedTuple):
+    """The report, the operands of the operation that it blames, and what has cut it short."""
+
+    report: Report
+    operands: Sequence[Any] = ()
+    was_interrupted: bool = False
+    ran_out_of_time: bool = False
 
 
 def undiagnosed(failure: Failure, past: Past, reason: str | None) -> Report:
@@ -66,13 +79,14 @@ def undiagnosed(failure: Failure, past: Past, reason: str | None) -> Report:
     return dataclasses.replace(report, verdict="spike", cause="spike", reason=found.reason)
 
 
-def diagnose(failure: Failure, past: Past, options: Options) -> tuple[Report, Sequence[Any], bool]:
-    """The report, the operands of the operation that it blames, and whether Ctrl-C cut it short."""
+def diagnose(failure: Failure, past: Past, options: Options) -> Diagnosis:
     if failure.assertion is not None:
-        return undiagnosed(failure, past, None), [], False
+        return Diagnosis(undiagnosed(failure, past, None))
     investigation = _Investigation(failure, past, options, Question())
-    with Budget(options.diagnose_timeout).announced(failure.function):
-        finding = explain(lambda: divergence.reconsidered(investigation.find(), past, options))
+    is_bad = failure.spike is None and not failure.was_raised
+    if is_bad and options.diagnose_timeout and not pending.diagnosing.get():
+        _announce(undiagnosed(failure, past, None), options.diagnose_timeout)
+    finding = explain(lambda: divergence.reconsidered(investigation.find(), past, options))
     report = dataclasses.replace(
         undiagnosed(investigation.failure, past, finding.reason),
         origin=finding.origin,
@@ -89,7 +103,19 @@ def diagnose(failure: Failure, past: Past, options: Options) -> tuple[Report, Se
         with Contained(), undisturbed():
             shown = exhibits.collect(finding.origin, finding.birth.result)
             report = dataclasses.replace(report, _exhibits=shown)
-    return report, finding.birth.operands if finding.birth else [], finding.was_interrupted
+    operands = finding.birth.operands if finding.birth else []
+    ran_out = investigation.session.budget.shortfall is not None
+    return Diagnosis(report, operands, finding.was_interrupted, ran_out)
+
+
+def _announce(seen: Report, seconds: float) -> None:
+    """A job may be killed before the search ends, and its owner wonders why it has stalled."""
+    limit = f", for up to {seconds:g} s" if math.isfinite(seconds) else ""
+    message = (
+        f"nanguard: {text.bad_leaves(seen)}. Looking for its origin{limit}; Ctrl-C stops that."
+    )
+    with Contained(expected=Exception):  # stderr may be closed
+        print(message, file=sys.stderr, flush=True)
 
 
 def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
@@ -278,5 +304,7 @@ class _Investigation:
             parts += suggested_settings.offered(
                 finding, self.failure, self.past, self.replay, self.options
             )
+        if (shortfall := self.session.budget.shortfall) and not finding.reason:
+            parts.append(f"This report was cut short, and may lack the cause: {shortfall}.")
         parts.append(None if self.replay is None or self.replay.inputs_are_exact else INEXACT)
         return " ".join(filter(None, parts))

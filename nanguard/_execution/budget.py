@@ -1,10 +1,6 @@
 """The time that one diagnosis may take."""
 
-import contextlib
-import sys
-import threading
 import time
-from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -12,14 +8,18 @@ from jax.experimental import multihost_utils
 
 from nanguard._errors import CannotReplay
 
-_NOTICE_AFTER = 5.0  # seconds
 _CHECKS_PER_VOTE = 64
 
 
 class Budget:
-    """A deadline, which diagnosis looks at between operations."""
+    """A deadline, which diagnosis looks at between operations.
+
+    Attributes:
+        shortfall: Set once some work has been refused, since whoever asked may go on without it.
+    """
 
     def __init__(self, seconds: float) -> None:
+        self.shortfall: str | None = None
         self._seconds = seconds
         self._deadline = time.monotonic() + seconds
         self._votes = jax.process_count() > 1
@@ -37,20 +37,6 @@ class Budget:
                 return
             expired = bool(multihost_utils.process_allgather(np.array(expired)).any())
         if expired:
-            raise CannotReplay(f"diagnosis passed diagnose_timeout={self._seconds:g} seconds")
-
-    @contextlib.contextmanager
-    def announced(self, function: str) -> Iterator[None]:
-        """Say on stderr what the wait is for, once it grows long."""
-        message = (
-            f"nanguard: {function} has failed; looking into why for up to "
-            f"{self._seconds:g} s. Ctrl-C stops the run, with the report so far.\n"
-        )
-        timer = threading.Timer(_NOTICE_AFTER, lambda: sys.stderr.write(message))
-        timer.daemon = True
-        with contextlib.suppress(RuntimeError):  # no thread can start once Python is exiting
-            timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
+            self.shortfall = f"diagnosis needs more than diagnose_timeout={self._seconds:g} seconds"
+            self.shortfall += " (NANGUARD_DIAGNOSE_TIMEOUT)"
+            raise CannotReplay(self.shortfall)

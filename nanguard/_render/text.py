@@ -69,6 +69,17 @@ def headline(report: Report) -> str:
     return f"{kind} in {report.function}{step}{context}"
 
 
+def bad_leaves(report: Report) -> str:
+    """The headline, and the first few leaves that are bad."""
+    leaves = [
+        f"{x.path} ({x.nan} NaN, {(x.posinf or 0) + (x.neginf or 0)} Inf in {type_name(x)})"
+        for x in report.arrays[:_ARRAYS_SHOWN]
+    ]
+    if len(report.arrays) > _ARRAYS_SHOWN:
+        leaves.append(f"{len(report.arrays) - _ARRAYS_SHOWN} more")
+    return f"{headline(report)}: {', '.join(leaves)}" if leaves else headline(report)
+
+
 def one_line(report: Report) -> str:
     if report.cause == "divergence":
         return f"{headline(report)}: the run diverged from step {report.onset}"

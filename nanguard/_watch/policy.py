@@ -53,7 +53,7 @@ class Policy:
         # Each spike has rows of its own, and looking for them costs little.
         is_new_spike = failure.spike is not None and self.last_report is None
         if is_new_spike or not (fault := self.repeats.known(failure, options)):
-            report, operands, was_interrupted = self._diagnose(case)
+            report, operands, was_interrupted, _ = self._diagnose(case)
             self._log(case, report, operands)
             if was_interrupted:
                 raise KeyboardInterrupt
@@ -71,7 +71,7 @@ class Policy:
                 delivery.flush()
                 raise
 
-    def _diagnose(self, case: _Case) -> tuple[Report, Sequence[Any], bool]:
+    def _diagnose(self, case: _Case) -> investigate.Diagnosis:
         failure, past, _, options = case
         try:
             return investigate.diagnose(failure, past, options)
@@ -84,7 +84,7 @@ class Policy:
 
     def _raise(self, case: _Case) -> NoReturn:
         failure, past, outcome, options = case
-        report, operands, was_interrupted = self._diagnose(case)
+        report, operands, was_interrupted, _ = self._diagnose(case)
         bundle = self._log(case, report, operands)
         error = NumericalInstabilityException(report, _arguments_of(failure))
         if past.stable is not None:
@@ -116,10 +116,13 @@ class Policy:
 
     def annotate(self, error: Exception, failure: Failure, options: Options) -> Report | None:
         """Add a report to the step's own exception, if a computed NaN or Inf led to it."""
-        report, operands, was_interrupted = investigate.diagnose(failure, Past(), options)
+        report, operands, was_interrupted, ran_out = investigate.diagnose(failure, Past(), options)
         if was_interrupted:
             raise KeyboardInterrupt
         if report.origin is None:
+            if ran_out:
+                note = f"\nnanguard cannot tell if a NaN or Inf led to this: {report.reason}."
+                equinox.add_note(error, note)
             return None
         self._log(_Case(failure, Past(), Outcome("raise"), options), report, operands)
         equinox.add_note(error, f"\nnanguard: {report}")

@@ -1,6 +1,7 @@
 import itertools
+import math
 import signal
-import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 from jax.experimental import io_callback
 
 import nanguard
+from nanguard._diagnosis.explain import trail
 from nanguard._diagnosis.origin import op_by_op
 from nanguard._execution import budget
 from tests import training
@@ -89,18 +91,35 @@ def test_the_timeout_gives_the_report_so_far():
     assert "diagnose_timeout" in report.reason
 
 
-def test_a_long_diagnosis_says_so_and_ctrl_c_ends_it(monkeypatch, capfd):
+def test_the_timeout_has_a_variable(monkeypatch):
+    monkeypatch.setenv("NANGUARD_DIAGNOSE_TIMEOUT", "0")
+    assert "NANGUARD_DIAGNOSE_TIMEOUT" in nanguard.diagnose(jax.jit(logarithm), BAD).reason
+
+
+def test_a_timeout_after_the_origin_was_found_is_said(monkeypatch):
+    def and_the_time_is_up(*args):
+        monkeypatch.setattr(budget, "time", types.SimpleNamespace(monotonic=lambda: math.inf))
+        return shown(*args)
+
+    shown = trail.shown
+    monkeypatch.setattr(trail, "shown", and_the_time_is_up)
+    report = nanguard.diagnose(lambda x: logarithm(x * 3 - 4), jnp.asarray(BAD))
+    assert_blames_culprit(report)
+    assert "cut short" in report.hint
+
+
+def test_the_bad_leaves_are_printed_before_the_search_and_ctrl_c_ends_it(monkeypatch, capfd):
     def interrupted(*args):
-        time.sleep(0.3)
+        printed.append(capfd.readouterr().err)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(budget, "_NOTICE_AFTER", 0)
+    printed = []
     monkeypatch.setattr(op_by_op, "apply", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     report = failure(nanguard.watch(jax.jit(logarithm)), BAD).report
     signal.signal(signal.SIGINT, handler)
     assert "interrupted" in report.reason
-    assert "looking into why" in capfd.readouterr().err
+    assert "NaN in logarithm at step 0: return (1 NaN, 0 Inf in float32[4])" in printed[0]
 
 
 def test_what_if_without_the_bad_rows():

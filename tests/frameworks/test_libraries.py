@@ -109,3 +109,13 @@ def test_a_frameworks_transform_with_no_jit_is_guarded(transform):
     (report,) = reports
     if transform not in (nnx.grad, nnx.value_and_grad):  # what these hand to JAX can run only once
         assert_blames_culprit(report)
+
+
+def test_a_timeout_behind_error_if_is_said():
+    def solve(x):
+        return eqx.error_if(y := jnp.sqrt(x), ~jnp.isfinite(y), "the solver gave up")
+
+    with pytest.raises(Exception, match="the solver gave up") as caught:
+        nanguard.watch(eqx.filter_jit(solve), diagnose_timeout=0)(jnp.array(-1.0))
+    notes = getattr(caught.value, "__notes__", [])
+    assert "diagnose_timeout=0" in " ".join([str(caught.value), *notes])
