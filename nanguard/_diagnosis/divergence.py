@@ -4,7 +4,7 @@ import dataclasses
 
 from nanguard._arrays.scalars import Spike
 from nanguard._arrays.screening import undisturbed
-from nanguard._diagnosis.blame import Finding
+from nanguard._diagnosis.finding import Finding
 from nanguard._failure import Past, Rise
 from nanguard._options import Options
 from nanguard._render import text

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,9 +23,10 @@ from nanguard._diagnosis import (
     suggested_settings,
     what_ifs,
 )
-from nanguard._diagnosis.blame import Finding, blame, confirm_repeatable, explain
+from nanguard._diagnosis.blame import blame
+from nanguard._diagnosis.finding import Finding
 from nanguard._diagnosis.origin.tagger import Question, Targets
-from nanguard._diagnosis.trial import Trial
+from nanguard._diagnosis.trial import NotReproducible, Trial
 from nanguard._errors import CannotReplay, LibraryReadsValues
 from nanguard._execution.budget import Budget
 from nanguard._execution.executor import Session
@@ -86,7 +87,9 @@ def diagnose(failure: Failure, past: Past, options: Options) -> Diagnosis:
     is_bad = failure.spike is None and not failure.was_raised
     if is_bad and options.diagnose_timeout and not pending.diagnosing.get():
         _announce(undiagnosed(failure, past, None), options.diagnose_timeout)
-    finding = explain(lambda: divergence.reconsidered(investigation.find(), past, options))
+    finding = _whatever_happens(
+        lambda: divergence.reconsidered(investigation.find(), past, options)
+    )
     report = dataclasses.replace(
         undiagnosed(investigation.failure, past, finding.reason),
         origin=finding.origin,
@@ -111,11 +114,9 @@ def diagnose(failure: Failure, past: Past, options: Options) -> Diagnosis:
 def _announce(seen: Report, seconds: float) -> None:
     """A job may be killed before the search ends, and its owner wonders why it has stalled."""
     limit = f", for up to {seconds:g} s" if math.isfinite(seconds) else ""
-    message = (
-        f"nanguard: {text.bad_leaves(seen)}. Looking for its origin{limit}; Ctrl-C stops that."
-    )
+    message = f"nanguard: {text.bad_leaves(seen)}. Looking for its origin{limit}."
     with Contained(expected=Exception):  # stderr may be closed
-        print(message, file=sys.stderr, flush=True)
+        print(f"{message} Ctrl-C gives the report so far.", file=sys.stderr, flush=True)
 
 
 def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
@@ -135,10 +136,28 @@ def _look_into(failure: Failure, options: Options, question: Question) -> Findin
     """A diagnosis that makes no report, so Ctrl-C simply stops the run."""
     _let_signals_through(failure)
     investigation = _Investigation(failure, Past(), options, question)
-    finding = explain(lambda: investigation.of_outputs(failure.recover()))
+    finding = _whatever_happens(lambda: investigation.of_outputs(failure.recover()))
     if finding.was_interrupted:
         raise KeyboardInterrupt
     return finding
+
+
+def _whatever_happens(find: Callable[[], Finding]) -> Finding:
+    """Run a diagnosis. However that ends, the user's failure is still reported."""
+    with Contained() as search, undisturbed():
+        try:
+            return find()
+        except NotReproducible as error:
+            hint = (
+                "A fault that comes and goes points to flaky hardware, or to a kernel that is not "
+                "deterministic. If it returns on the same device, take that device out of service."
+            )
+            return Finding(verdict="not_reproducible", reason=str(error), hint=hint)
+        except CannotReplay as error:
+            return Finding(reason=str(error))
+        except KeyboardInterrupt:
+            return Finding(reason="diagnosis was interrupted", was_interrupted=True)
+    return Finding(reason=f"nanguard's replay failed with {search.reason}")
 
 
 def _let_signals_through(failure: Failure) -> None:
@@ -174,7 +193,7 @@ class _Investigation:
         if self.failure.boundary is not None:
             return self._of_boundary(replay)
         if not self.failure.arrays:
-            confirm_repeatable(self._trial(replay))
+            self._trial(replay).confirm_repeatable()
             raise CannotReplay("the bad outputs were gone when the screen was read")
         try:
             finding = self.of_outputs(replay)
@@ -261,7 +280,7 @@ class _Investigation:
             return (jits.plain_jit(run) if trace.compiled else run)(replay.values)
 
         if (first := int(probe(None)[0])) == probes.NONE_FAILED:
-            confirm_repeatable(self._trial(replay))
+            self._trial(replay).confirm_repeatable()
             raise CannotReplay("the boundary does not fail in a replay")
         boundary = found[first]
         values = probe(boundary)[1]

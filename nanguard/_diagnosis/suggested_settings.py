@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nanguard._arrays import naming
-from nanguard._diagnosis.blame import Finding
+from nanguard._diagnosis.finding import Finding
 from nanguard._failure import Failure, Past, Replay
 from nanguard._options import Options
 from nanguard._trouble import Contained

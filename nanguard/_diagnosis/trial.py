@@ -10,9 +10,14 @@ from nanguard._arrays import screening
 from nanguard._arrays.scalars import Spike
 from nanguard._arrays.screening import Selection
 from nanguard._compat import jits
+from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Executor, Session
 from nanguard._failure import Replay
 from nanguard._program.interpreter import Interpreter, Tagged
+
+
+class NotReproducible(CannotReplay):
+    """The same program on the same inputs was finite the second time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +39,19 @@ class Trial:
         if self.replay.rerun is not None:
             return spike.scalars.values(self.replay.rerun(inputs))[spike.position]
         return float(np.mean(dict(self._outputs(inputs))[spike.path]))
+
+    def confirm_repeatable(self) -> None:
+        """Raise if the step is finite when it runs again."""
+        replay = self.replay
+        if not replay.inputs_are_exact and self.is_finite({}):
+            raise CannotReplay(
+                "the donated inputs could not be rebuilt exactly, and the step is finite on the "
+                "rebuilt ones. Pass keep_inputs=True"
+            )
+        if replay.inputs_are_exact and replay.rerun is not None and self.is_finite({}):
+            raise NotReproducible(
+                f"the same step on the same inputs was finite when run again on {replay.devices}"
+            )
 
     def is_finite_in(self, arithmetic: Interpreter) -> bool:
         """The step is compiled again, as this interpreter computes it."""

@@ -9,9 +9,8 @@ import numpy as np
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis import batches
-from nanguard._diagnosis.blame import Finding
-from nanguard._diagnosis.explain import describe
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.finding import Finding
+from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.trial import Trial
 from nanguard._execution import retype
 from nanguard._failure import Replay
@@ -42,7 +41,7 @@ def _without_rows(trial: Trial, birth: Birth) -> WhatIf | None:
     batch = batches.leaves_with_rows(trial.replay, size)
     if not batch or not is_inexact(result) or _mixes_rows(birth):
         return None
-    bad = jnp.isnan(result) if describe.kind_of(birth) == "nan" else jnp.isinf(result)
+    bad = jnp.isnan(result) if birth.kind == "nan" else jnp.isinf(result)
     is_bad = np.asarray(bad.any(axis=tuple(range(1, result.ndim))))
     if is_bad.sum() > max(1, size * _FEW_ROWS) or is_bad.all():
         return None

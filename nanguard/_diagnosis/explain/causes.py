@@ -10,16 +10,16 @@ from nanguard._program.ir import Const
 
 
 def decide(evidence: Evidence) -> str:
-    if evidence.where is not None:
+    if evidence.is_wrap:
+        return "integer_overflow"
+    if evidence.where() is not None:
         return "masked_gradient"
     if evidence.is_input:
         return "bad_input"
-    if evidence.birth.written or evidence.bad_operand is not None:
+    if evidence.is_constant:
         return _of_constant(evidence)
     if evidence.op.record.is_extremum:
         return "empty_reduction"
-    if evidence.wrap is not None:
-        return "integer_overflow"
     if evidence.stray_index is not None:
         return "index_out_of_range"
     if _is_singular(evidence):
@@ -33,7 +33,7 @@ def _of_constant(evidence: Evidence) -> str:
     op, given = evidence.op, evidence.bad_operand
     if evidence.kind == "nan" and given is not None and not np.isnan(given):
         return "mask"
-    reduced = [op, *(x for x, _ in evidence.passage if x.site.outside_jax == op.site.outside_jax)]
+    reduced = [op, *(x for x, _ in evidence.passage() if x.site.outside_jax == op.site.outside_jax)]
     if evidence.birth.written:
         return "bad_constant"
     if any(x.record.is_extremum for x in reduced):

@@ -6,7 +6,7 @@ import numpy as np
 
 from nanguard._compat import jaxprs
 from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._diagnosis.origin.search import Search
 from nanguard._program.ir import Atom, Op, Program

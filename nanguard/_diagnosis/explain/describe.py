@@ -2,17 +2,9 @@
 
 import itertools
 import math
-from typing import Any
-
-import jax
-import jax.numpy as jnp
-import numpy as np
 
 from nanguard._arrays import statistics
-from nanguard._arrays.predicates import is_in_host_memory
-from nanguard._compat import jaxprs
-from nanguard._diagnosis.origin import rules
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth, element_of
 from nanguard._execution.executor import Path
 from nanguard._program import source_lines
 from nanguard._program.ir import Const, Loop, Op
@@ -21,7 +13,7 @@ from nanguard.report import Frame, Origin
 
 
 def origin(birth: Birth, input_path: str | None) -> Origin:
-    kind, value = kind_of(birth), str(element(birth.result, birth.index))
+    kind, value = birth.kind, str(element_of(birth.result, birth.index))
     result = statistics.summarize_leaf(input_path or "result", birth.result)
     op = birth.path[-1]
     if not isinstance(op, Op):
@@ -43,7 +35,7 @@ def origin(birth: Birth, input_path: str | None) -> Origin:
         grid_index=grid_index,
         operands=tuple(statistics.summarize_leaf(*operand) for operand in operands),
         result=result,
-        values=tuple(strict_json.strict(operand_values(birth))),
+        values=tuple(strict_json.strict(birth.operand_values())),
         value=value,
         inside=op.site.inside,
     )
@@ -69,36 +61,6 @@ def focus(path: Path) -> str:
     return f"; it had got as far as {ops[-1].name} at {text.place(frame.file, frame.line)}{where}"
 
 
-def operand_values(birth: Birth) -> list[Any]:
-    """The operands at the culprit element, where the operation is elementwise."""
-    op = birth.path[-1]
-    if not (isinstance(op, Op) and op.record.is_elementwise):
-        return []
-    return [
-        element(
-            operand,
-            tuple(min(i, size - 1) for i, size in zip(birth.index, operand.shape, strict=False)),
-        )
-        for operand in birth.operands
-    ]
-
-
-def element(array: Any, index: tuple[int, ...]) -> Any:
-    """Read one element as a Python number, without gathering the array."""
-    if not is_in_host_memory(array):
-        with jaxprs.on_mesh_of(array):
-            array, index = _pick(array, np.uint32(np.ravel_multi_index(index, array.shape))), ()
-    value = np.asarray(array)[index]
-    return float(value) if jnp.issubdtype(value.dtype, jnp.floating) else value.item()
-
-
-@jax.jit
-def _pick(array: Any, flat_index: Any) -> Any:
-    if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4:
-        array = array.astype(jnp.float32)
-    return jnp.where(rules.flat_indices(array.shape) == flat_index, array, 0).sum()
-
-
 def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
     iterations, grid_index = [], None
     for step, count in itertools.pairwise(path):
@@ -109,7 +71,3 @@ def _loop_positions(path: Path) -> tuple[tuple[int, ...], tuple[int, ...] | None
         elif all(isinstance(size, int) for size in step.grid):
             grid_index = statistics.unravel(count % math.prod(step.grid), step.grid)
     return tuple(iterations), grid_index
-
-
-def kind_of(birth: Birth) -> str:
-    return "nan" if np.isnan(element(birth.result, birth.index)) else "inf"

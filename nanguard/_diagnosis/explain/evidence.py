@@ -1,37 +1,69 @@
-"""What the replay shows about one birth. Each fact is worked out when it is first asked for."""
+"""What the replay shows about one birth.
+
+A property only reads what is at hand. A method may run the program again, and does so once.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
+from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import platforms
-from nanguard._diagnosis.explain import derivatives, describe, nan_decisions, trail, wraps
+from nanguard._diagnosis.explain import derivatives, trail
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth, element_of
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._diagnosis.origin.search import Search
-from nanguard._program.ir import Branch, Const, Mapped, Op, Var
+from nanguard._failure import Replay
+from nanguard._program.ir import Branch, Op, Var
 from nanguard._program.trace import Trace
-from nanguard._roles import Roles
 from nanguard._trouble import Contained
 
 _LARGEST_MATRIX = 2048
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _once(method: _Method) -> _Method:
+    """As `functools.cache`, which would keep the evidence's arrays alive for ever."""
+
+    @functools.wraps(method)
+    def remembered(self: "Evidence", *args: Hashable) -> Any:
+        if (key := (method, *args)) not in self.answers:
+            self.answers[key] = method(self, *args)
+        return self.answers[key]
+
+    return remembered  # type: ignore[return-value]
+
 
 @dataclasses.dataclass(eq=False)
 class Evidence:
-    """A fact that cannot be had, say of an array too large to copy, is None or empty."""
+    """What cannot be had, say of an array too large to copy, is None or empty.
 
-    fn: Callable[..., Any]
-    trace: Trace
-    roles: Roles
-    search: Search
+    Attributes:
+        symptom: If a refiner has moved the origin back to this birth, the evidence that it had.
+    """
+
+    replay: Replay
     birth: Birth
     recall: Recall
+    symptom: "Evidence | None" = None
+    answers: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
+
+    def moved_to(self, earlier: Birth) -> "Evidence":
+        return Evidence(self.replay, earlier, Recall(self.search, earlier), symptom=self)
+
+    @property
+    def search(self) -> Search:
+        return self.recall.search
+
+    @functools.cached_property
+    def trace(self) -> Trace:
+        return self.replay.trace()
 
     @property
     def op(self) -> Op:
@@ -52,7 +84,7 @@ class Evidence:
     def as_passed(self) -> Any:
         """For an argument: the culprit element, before JAX cast it."""
         position = self.trace.input_paths.index(self.input_path or "")
-        return describe.element(self.search.inputs[position], self.birth.index)
+        return element_of(self.search.inputs[position], self.birth.index)
 
     def path_of(self, argument: Var) -> str:
         return self.trace.input_paths[self.search.program.inputs.index(argument)]
@@ -67,21 +99,30 @@ class Evidence:
 
     @functools.cached_property
     def kind(self) -> str:
-        return describe.kind_of(self.birth)
+        """ "nan" or "inf". For an integer that wrapped, it is what that led to."""
+        return self.symptom.kind if self.symptom and self.is_wrap else self.birth.kind
+
+    @property
+    def is_wrap(self) -> bool:
+        return not is_inexact(self.birth.result)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether the operation only met a NaN or Inf that the code holds."""
+        return self.birth.written or self.bad_operand is not None
 
     @functools.cached_property
     def values(self) -> list[Any]:
         """The operands at the culprit element, if the operation is elementwise."""
-        return describe.operand_values(self.birth)
+        return self.birth.operand_values()
 
-    @functools.cached_property
+    @_once
     def passage(self) -> list[tuple[Op, str]]:
         return trail.passage(self.search, self.birth)
 
-    @property
     def nan_maker(self) -> Op | None:
         """The operation that made NaN of the birth's Inf."""
-        makers = (op for op, kind in self.passage if kind == "nan")
+        makers = (op for op, kind in self.passage() if kind == "nan")
         return next(makers, None) if self.kind == "inf" else None
 
     @functools.cached_property
@@ -98,14 +139,12 @@ class Evidence:
         """Where an elementwise operation's operand came from."""
         if self.step is None or not self.step.inputs:
             return Chain([])
-        key = position % len(self.step.inputs), last
-        if key not in self._chains:
-            self._chains[key] = self.lineage.follow(self.step.inputs[position], last=last)
-        return self._chains[key]
+        return self._chain(position % len(self.step.inputs), last)
 
-    @functools.cached_property
-    def _chains(self) -> dict[tuple[int, bool], Chain]:
-        return {}
+    @_once
+    def _chain(self, position: int, last: bool) -> Chain:
+        assert self.step is not None
+        return self.lineage.follow(self.step.inputs[position], last=last)
 
     @functools.cached_property
     def bad_operand(self) -> Any:
@@ -123,7 +162,7 @@ class Evidence:
             return self.lineage.feeder(self.step, "nan") or self.lineage.feeder(self.step, "inf")
         return None
 
-    @functools.cached_property
+    @_once
     def constant(self) -> Element | None:
         """The element of the constant that `bad_operand` is."""
         return self.lineage.follow(self._bad_feeder).given if self._bad_feeder else None
@@ -133,49 +172,14 @@ class Evidence:
         """The function whose derivative the operation is a term of."""
         return derivatives.function_of(self.trace.for_replay, self.op)
 
-    @functools.cached_property
+    @_once
     def where(self) -> Op | None:
         """The `where` that discards the bad value, and yet lets it into a gradient."""
         with Contained():
-            carriers = [op for op, _ in self.passage]
+            carriers = [op for op, _ in self.passage()]
             program = self.trace.for_replay
             return derivatives.discarding_where(program, self.search, self.birth, carriers)
         return None
-
-    @functools.cached_property
-    def wrap(self) -> wraps.Wrap | None:
-        if self.step is None:
-            return None
-        operands = self.step.inputs or ([self.stray_index[0]] if self.stray_index else [])
-        with Contained():
-            return wraps.find(self.search.program, self.lineage, operands)
-        return None
-
-    @functools.cached_property
-    def steered_by(self) -> Birth | None:
-        """The birth of a NaN that picked the operand at fault, if one did."""
-        if self.is_input or self.step is None or any(type(x) is Mapped for x in self.birth.path):
-            return None
-        with Contained():
-            chains = [
-                self.chain(i) for i, x in enumerate(self.step.inputs) if nan_decisions.is_harmful(x)
-            ]
-            if bad := nan_decisions.nan_behind(self.lineage, chains):
-                return self._birth_of(bad)
-            return nan_decisions.nan_in_test(self.lineage, chains)
-        return None
-
-    def _birth_of(self, bad: Element) -> Birth | None:
-        chain = self.lineage.follow(bad)
-        if chain.source and (inf := self.lineage.feeder(chain.source, "inf")):
-            made = self.lineage.follow(inf)
-            is_written = made.given is not None and isinstance(made.given.atom, Const)
-            chain = chain if is_written else made
-        if chain.given and isinstance(argument := chain.given.atom, Var):
-            (value,) = map(np.asarray, self.recall.values((), [argument]))
-            flat_index = int(np.ravel_multi_index(chain.given.index, value.shape))
-            return Birth((argument,), False, [], [value], 0, flat_index, {})
-        return chain.source.as_birth() if chain.source else None
 
     @functools.cached_property
     def stray_index(self) -> tuple[Element, int] | None:
@@ -197,7 +201,7 @@ class Evidence:
         matrix = self.step.operands[0][self.step.element.index[:-2]]
         return np.asarray(matrix, np.complex128 if np.iscomplexobj(matrix) else np.float64)
 
-    @functools.cached_property
+    @_once
     def condition(self) -> ElementOp | None:
         """The comparison that picked a constant, through `where` or `cond`."""
         *context, _ = self.birth.path

@@ -10,7 +10,7 @@ import numpy as np
 from nanguard._arrays import naming
 from nanguard._diagnosis.explain import describe
 from nanguard._diagnosis.explain.evidence import Evidence
-from nanguard._diagnosis.explain.lineage import Element, Lineage
+from nanguard._diagnosis.explain.lineage import Element, ElementOp, End, Lineage
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._program.ir import Loop, Op, Var
 from nanguard._render import text
@@ -70,17 +70,27 @@ def follow(evidence: Evidence) -> Growth:
 
 def _walk(evidence: Evidence) -> tuple[list[_Link], float | None]:
     """The links, oldest first; and the size that fed the oldest. None if it was not reached."""
-    recall = Recall(evidence.search, evidence.birth, _MOST_REPLAYS)
-    lineage, links = Lineage(recall, evidence.birth), list[_Link]()
-    with Contained():  # what was found so far stands
-        element = lineage.feeder(lineage.of_birth(), "finite")
-        while element is not None and (not links or abs(element.value) >= _large(evidence)):
-            if len(links) == _MOST_STEPS:
+    lineage = Lineage(Recall(evidence.search, evidence.birth, _MOST_REPLAYS), evidence.birth)
+    links, start = list[_Link](), 0.0
+
+    def while_large(step: ElementOp) -> list[Element]:
+        nonlocal start
+        feeder = lineage.largest_into(step)
+        if feeder and abs(feeder.value) >= _large(evidence):
+            return [feeder]
+        start = float(abs(feeder.value)) if feeder else 0.0
+        return []
+
+    with Contained():
+        first = lineage.feeder(lineage.of_birth(), "finite")
+        walk = (
+            lineage.walk(first, while_large, enters_loops=False, most=_MOST_STEPS) if first else ()
+        )
+        for found in walk:
+            if isinstance(found, End) and not found.is_given:
                 return links[::-1], None
-            links.append(_Link(*lineage.made_by(element)))
-            element = lineage.largest_into(*links[-1])
-        return links[::-1], 0.0 if element is None else float(abs(element.value))
-    return links[::-1], None
+            links.append(_Link(found.element, None if isinstance(found, End) else found.op))
+    return links[::-1], start
 
 
 def _large(evidence: Evidence) -> float:
@@ -111,7 +121,7 @@ def _of_argument(evidence: Evidence, element: Element, path: str) -> tuple[str, 
     index = f" at {list(element.index)}" if element.index else ""
     fact = f"{path} came in holding {text.number(element.value)}{index}"
     inputs = list(zip(evidence.trace.input_paths, evidence.search.inputs, strict=True))
-    if naming.prefixes(path)[0] not in evidence.roles.batch:
+    if naming.prefixes(path)[0] not in evidence.replay.roles.batch:
         return f"{fact}, so it grew before this call.", False
     sizes = np.abs(np.asarray(dict(inputs)[path]).astype(np.complex128))
     usual = float(np.median(sizes[np.isfinite(sizes) & (sizes > 0)]))

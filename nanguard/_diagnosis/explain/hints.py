@@ -8,7 +8,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis.explain import captured, describe, zeros
+from nanguard._diagnosis.explain import captured, describe, wraps, zeros
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._program import source_lines
 from nanguard._program.ir import Const
@@ -50,7 +50,7 @@ def could_be_meant(cause: str, evidence: Evidence) -> bool:
         came_as_inf = evidence.kind == "inf" and not np.isfinite(evidence.as_passed)
         return came_as_inf and evidence.is_only_passed_on
     if cause == "library_gave_up":
-        is_padding = not evidence.condition and evidence.is_only_passed_on
+        is_padding = not evidence.condition() and evidence.is_only_passed_on
         return evidence.kind == "inf" and (_is_log_density(evidence) or is_padding)
     if cause != "pole" or evidence.op.name not in _LOGARITHMS or evidence.op.backward:
         return cause == "bad_constant"
@@ -88,10 +88,10 @@ def _bad_input(evidence: Evidence) -> str:
 
 @_hint("bad_constant")
 def _bad_constant(evidence: Evidence) -> str:
-    value, element = text.KINDS[evidence.kind], evidence.constant
+    value, element = text.KINDS[evidence.kind], evidence.constant()
     if element is None or not isinstance(const := element.atom, Const) or not const.aval.shape:
         return f"This {value} is a constant that the code writes, not the result of arithmetic."
-    name = captured.name_of(const, evidence.fn) or f"of type {text.type_name(const.aval)}"
+    name = captured.name_of(const, evidence.replay.fn) or f"of type {text.type_name(const.aval)}"
     count = int((~np.isfinite(np.asarray(const.value))).sum())
     return f"""The captured array {name} holds {text.number(element.value)} at
         {list(element.index)} ({count} of its {const.aval.size} elements are not finite). Look at
@@ -100,7 +100,7 @@ def _bad_constant(evidence: Evidence) -> str:
 
 @_hint("mask")
 def _mask(evidence: Evidence) -> str:
-    written = evidence.constant.atom if evidence.constant else None
+    written = given.atom if (given := evidence.constant()) else None
     where = f" at {describe.place(written)}" if isinstance(written, Const) else ""
     fact = f"An Inf that is written{where} became NaN here"
     if evidence.op.name == "sub":
@@ -175,7 +175,7 @@ def _limit(evidence: Evidence) -> str:
 
 
 def _for_log(evidence: Evidence, story: zeros.Story) -> str:
-    maker = evidence.nan_maker
+    maker = evidence.nan_maker()
     if story.how == "cancellation":
         advice = _WITHOUT_SUBTRACTING.get(story.through[0], "")
         return f"{advice} An epsilon would not bring the lost digits back."
@@ -238,8 +238,9 @@ def _singular_derivative(evidence: Evidence) -> str:
 
 @_hint("masked_gradient")
 def _masked_gradient(evidence: Evidence) -> str:
-    assert evidence.where is not None
-    fact = f"""The `where` at {describe.place(evidence.where)} discards this element, but the
+    where = evidence.where()
+    assert where is not None
+    fact = f"""The `where` at {describe.place(where)} discards this element, but the
         gradient still passes through it, and its zero cotangent times NaN or Inf is NaN."""
     if evidence.is_input:
         return f"""{fact} Replace the bad elements of {evidence.input_path} before any arithmetic,
@@ -250,7 +251,7 @@ def _masked_gradient(evidence: Evidence) -> str:
 @_hint("overflow")
 def _overflow(evidence: Evidence) -> str:
     op, largest = evidence.op, float(jnp.finfo(evidence.dtype).max)
-    later = [x for x, _ in evidence.passage]
+    later = [x for x, _ in evidence.passage()]
     if op.name in _EXPONENTIALS and not isinstance(evidence.values[0], complex):
         bound = math.log(largest, 2 if op.name == "exp2" else math.e)
         fact = f"{op.name} overflows {evidence.dtype} above about {bound:.1f}."
@@ -272,8 +273,8 @@ def _overflow(evidence: Evidence) -> str:
 
 def _for_exponential(evidence: Evidence) -> str:
     own = evidence.op.site.outside_jax
-    later = [x for x, _ in evidence.passage if x.name not in ("broadcast_in_dim", "reshape")]
-    names, maker = [x.name for x in later], evidence.nan_maker
+    later = [x for x, _ in evidence.passage() if x.name not in ("broadcast_in_dim", "reshape")]
+    names, maker = [x.name for x in later], evidence.nan_maker()
     if (
         evidence.op.site.inside
         or evidence.op.backward
@@ -294,11 +295,11 @@ def _for_exponential(evidence: Evidence) -> str:
 
 @_hint("integer_overflow")
 def _integer_overflow(evidence: Evidence) -> str:
-    assert evidence.wrap is not None
-    step = evidence.wrap.step
-    return f"""The true result, about {evidence.wrap.true:.4g}, does not fit {step.results[0].dtype}
-        and wrapped to {step.element.value}, on which {evidence.op.name} failed. Convert to a float
-        or a wider integer before this line."""
+    assert evidence.step is not None and evidence.symptom is not None
+    return f"""The true result, about {wraps.true_result(evidence.step):.4g}, does not fit
+        {evidence.dtype} and wrapped to {evidence.step.element.value}, on which
+        {evidence.symptom.op.name} failed. Convert to a float or a wider integer before this
+        line."""
 
 
 @_hint("index_out_of_range")
@@ -334,7 +335,7 @@ def _singular_matrix(evidence: Evidence) -> str:
 def _library_gave_up(evidence: Evidence) -> str:
     codes = [code for code, _ in reversed(evidence.op.site.library_calls)]
     public = (c for c in codes if c.co_name[0] not in "_<" and not c.co_flags & inspect.CO_VARARGS)
-    test, name = evidence.condition, next((code.co_name for code in public), "The library")
+    test, name = evidence.condition(), next((code.co_name for code in public), "The library")
     if (inside := evidence.op.site.inside) and not source_lines.is_jax_file(inside.file):
         name = Path(text.library_place(inside)).parts[0].partition(".")[0]
     fact = f"{name} writes this {text.KINDS[evidence.kind]} itself"

@@ -1,8 +1,10 @@
-"""Follows one element backwards: where a 0, a negative or a constant came from."""
+"""Follows one element backwards: where a 0, a negative, a large value or a constant came from."""
 
+import collections
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,9 +12,8 @@ import numpy as np
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
-from nanguard._diagnosis.explain import describe
 from nanguard._diagnosis.origin import op_by_op, rules, tags
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth, broadcast_index, element_of
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Path
@@ -37,7 +38,7 @@ class Element:
 
 @dataclasses.dataclass(frozen=True)
 class ElementOp:
-    """The operation that made an element, with its arrays on the host."""
+    """The operation that made an element, with its arrays on the host. A loop has none."""
 
     element: Element
     op: Op
@@ -49,10 +50,7 @@ class ElementOp:
         """The operands at the element's own position. Empty unless the operation is elementwise."""
         if not (self.op.record.is_elementwise or self.op.name == "select_n"):
             return []
-        places = [
-            tuple(min(i, size - 1) for i, size in zip(self.element.index, x.shape, strict=False))
-            for x in self.operands
-        ]
+        places = [broadcast_index(self.element.index, x.shape) for x in self.operands]
         return [self.operand(position, index) for position, index in enumerate(places)]
 
     def gather_indices(self) -> list[Element]:
@@ -68,8 +66,15 @@ class ElementOp:
         return Birth(path, False, self.operands, self.results, position, flat_index, {})
 
     def operand(self, position: int, index: tuple[int, ...]) -> Element:
-        value = describe.element(self.operands[position], index)
+        value = element_of(self.operands[position], index)
         return Element(self.element.context, self.op.inputs[position], index, value)
+
+
+class End(NamedTuple):
+    """Where a walk can go no further. A constant or an argument `is_given`."""
+
+    element: Element
+    is_given: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,10 +99,7 @@ class Chain:
 
 
 class Lineage:
-    """From each element, goes on to the one like it among those that fed it.
-
-    A 0 leads to a 0, a negative to the most negative, a positive to the largest, NaN to NaN.
-    """
+    """The ways back from one birth. Each is a `walk`, with its own choice of operands."""
 
     def __init__(self, recall: Recall, birth: Birth) -> None:
         self.recall = recall
@@ -113,33 +115,52 @@ class Lineage:
         assert isinstance(op, Op)
         return self._step(Element(context, atom, index, None), op)
 
+    def walk(
+        self,
+        start: Element,
+        onward: Callable[[ElementOp], Iterable[Element | None]],
+        *,
+        enters_loops: bool = True,
+        most: int = _MOST_STEPS,
+    ) -> Iterator[ElementOp | End]:
+        """The steps that led to an element, nearest first. `onward` picks each step's operands."""
+        queue, seen = collections.deque([start]), set[object]()
+        while queue and len(seen) < most:
+            element, step = queue.popleft(), None
+            with Contained() as attempt:
+                element, op = self._to_maker(element, enters_loops=enters_loops)
+                if (place := (element.context, element.atom, element.index)) in seen:
+                    continue
+                seen.add(place)
+                if op is not None:
+                    queue.extend(filter(None, onward(step := self._step(element, op))))
+            if step is not None:
+                yield step
+            if step is None or attempt.reason:
+                yield End(element, is_given=not attempt.reason)
+        yield from (End(element, is_given=False) for element in queue)
+
     def follow(self, element: Element, *, last: bool = False) -> Chain:
-        """Among equals, as in a sum of zeros, it takes the first element, or the `last`."""
-        steps: list[ElementOp] = []
-        with Contained():  # what was found so far stands
-            while len(steps) < _MOST_STEPS:
-                element, op = self._to_maker(element)
-                if op is None:
-                    return Chain(steps, given=element)
-                steps.append(step := self._step(element, op))
-                if (feeder := self._like_result(step, last)) is None:
-                    return Chain(steps, source=step)
-                element = feeder
-        return Chain(steps, last=element)
+        """From each element, goes on to the one like it among those that fed it.
+
+        A 0 leads to a 0, a negative to the most negative, a positive to the largest, NaN to NaN.
+        Among equals, as in a sum of zeros, it takes the first element, or the `last`.
+        """
+        *before, end = self.walk(element, lambda step: [self._like_result(step, last)])
+        steps = [step for step in before if isinstance(step, ElementOp)]
+        if isinstance(end, ElementOp):
+            return Chain([*steps, end], source=end)
+        return Chain(steps, given=end.element) if end.is_given else Chain(steps, last=end.element)
 
     def maker(self, element: Element) -> ElementOp | None:
         """The nearest step that did more than move or cast the element."""
-        with Contained():
-            for _ in range(_MOST_STEPS):
-                element, op = self._to_maker(element)
-                if op is None:
-                    break
-                step = self._step(element, op)
-                is_copy = op.record.only_moves_data or op.name == "convert_element_type"
-                if not is_copy or (feeder := self._like_result(step, False)) is None:
-                    return step
-                element = feeder
-        return None
+
+        def through_copies(step: ElementOp) -> list[Element | None]:
+            is_copy = step.op.record.only_moves_data or step.op.name == "convert_element_type"
+            return [self._like_result(step, False)] if is_copy else []
+
+        *_, end = self.walk(element, through_copies)
+        return end if isinstance(end, ElementOp) else None
 
     def feeder(self, step: ElementOp, kind: str) -> Element | None:
         """The largest element of a `kind` (see `_is_of_kind`) that feeds the step's own."""
@@ -149,24 +170,22 @@ class Lineage:
         """What made the element, taking a loop as one operation. None if it was given."""
         return self._to_maker(element, enters_loops=False)
 
-    def largest_into(self, element: Element, op: Op | None) -> Element | None:
-        """The largest finite element that fed this one; for a loop, that went into it at all."""
-        if not isinstance(op, Loop):
-            return None if op is None else self.feeder(self._step(element, op), "finite")
-        floats = [x for x in op.inputs if is_inexact(x.aval) and x.aval.size]
+    def largest_into(self, step: ElementOp) -> Element | None:
+        """The largest finite element that fed the step's; for a loop, that went into it at all."""
+        if not isinstance(step.op, Loop):
+            return self.feeder(step, "finite")
+        floats = [x for x in step.op.inputs if is_inexact(x.aval) and x.aval.size]
         if sum(atom.aval.size for atom in floats) > _MOST_ELEMENTS:
             raise CannotReplay("the loop has operands that cannot be copied to the host")
-        found = []
-        for atom, array in zip(floats, self._arrays(element.context, floats), strict=True):
+        found, context = [], step.element.context
+        for atom, array in zip(floats, self._arrays(context, floats), strict=True):
             index = unravel(int(_ranks(array, "finite").argmin()), array.shape)
-            found.append(Element(element.context, atom, index, describe.element(array, index)))
+            found.append(Element(context, atom, index, element_of(array, index)))
         finite = (x for x in found if np.isfinite(x.value))
         return max(finite, key=lambda x: abs(x.value), default=None)
 
     def read(self, context: Path, atom: Atom, index: tuple[int, ...] = ()) -> Element:
-        return Element(
-            context, atom, index, describe.element(self._arrays(context, [atom])[0], index)
-        )
+        return Element(context, atom, index, element_of(self._arrays(context, [atom])[0], index))
 
     def _like_result(self, step: ElementOp, last: bool) -> Element | None:
         kind, positions = kind_of(step.element.value), rules.data_positions(step.op)
@@ -206,13 +225,15 @@ class Lineage:
         return max(found, key=lambda x: abs(x.value), default=None)
 
     def _step(self, element: Element, op: Op) -> ElementOp:
+        if isinstance(op, Loop):
+            return ElementOp(element, op, [], [])
         atoms = [*op.inputs, *op.outputs]
         is_large = sum(getattr(atom.aval, "size", 0) for atom in atoms) > _MOST_ELEMENTS
         if is_large or not all(rules.takes_tags(atom.aval) for atom in atoms):
             raise CannotReplay(f"{op.name} has operands that cannot be copied to the host")
         arrays = self._arrays(element.context, atoms)
         operands, results = arrays[: len(op.inputs)], arrays[len(op.inputs) :]
-        value = describe.element(results[op.outputs.index(element.atom)], element.index)  # type: ignore[arg-type]
+        value = element_of(results[op.outputs.index(element.atom)], element.index)  # type: ignore[arg-type]
         return ElementOp(dataclasses.replace(element, value=value), op, operands, results)
 
     def _arrays(self, context: Path, atoms: list[Atom]) -> list[np.ndarray]:

@@ -10,20 +10,44 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
+from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage, kind_of
 from nanguard._diagnosis.origin import tags
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.tagger import Question, Tagger
 from nanguard._execution.executor import Path
 from nanguard._program.interpreter import Tagged, evaluate
-from nanguard._program.ir import Loop, Op, Var
+from nanguard._program.ir import Const, Loop, Mapped, Op, Var
 
 
-def is_harmful(operand: Element) -> bool:
+def birth_behind(evidence: Evidence) -> Birth | None:
+    """The birth of a NaN that picked the operand at fault, if one did."""
+    if evidence.step is None or any(type(x) is Mapped for x in evidence.birth.path):
+        return None
+    chains = [evidence.chain(i) for i, x in enumerate(evidence.step.inputs) if _is_harmful(x)]
+    if bad := _nan_behind(evidence.lineage, chains):
+        return _birth_of(evidence.lineage, bad)
+    return _nan_in_test(evidence.lineage, chains)
+
+
+def _birth_of(lineage: Lineage, bad: Element) -> Birth | None:
+    chain = lineage.follow(bad)
+    if chain.source and (inf := lineage.feeder(chain.source, "inf")):
+        made = lineage.follow(inf)
+        is_written = made.given is not None and isinstance(made.given.atom, Const)
+        chain = chain if is_written else made
+    if chain.given and isinstance(argument := chain.given.atom, Var):
+        (value,) = map(np.asarray, lineage.recall.values((), [argument]))
+        flat_index = int(np.ravel_multi_index(chain.given.index, value.shape))
+        return Birth((argument,), False, [], [value], 0, flat_index, {})
+    return chain.source.as_birth() if chain.source else None
+
+
+def _is_harmful(operand: Element) -> bool:
     return kind_of(operand.value) in ("zero", "negative")
 
 
-def nan_behind(lineage: Lineage, chains: list[Chain]) -> Element | None:
+def _nan_behind(lineage: Lineage, chains: list[Chain]) -> Element | None:
     """The NaN that a comparison or an `argmax` read."""
     for chain in chains:
         for step in chain.steps:
@@ -35,7 +59,7 @@ def nan_behind(lineage: Lineage, chains: list[Chain]) -> Element | None:
     return None
 
 
-def nan_in_test(lineage: Lineage, chains: list[Chain]) -> Birth | None:
+def _nan_in_test(lineage: Lineage, chains: list[Chain]) -> Birth | None:
     """The birth of a NaN that stopped a `while` before it had changed the operand.
 
     A result that the loop did compute may be the right one, however the loop ended.

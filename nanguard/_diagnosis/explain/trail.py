@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis.explain import describe
 from nanguard._diagnosis.origin import op_by_op
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.search import Search
 from nanguard._execution.executor import Path
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
@@ -24,7 +23,7 @@ def passage(search: Search, birth: Birth) -> list[tuple[Op, str]]:
     steps = [
         (op, birth.carriers[var]) for op, var in chain if is_inexact(var.aval) and not op.is_alarm
     ]
-    kinds = [describe.kind_of(birth), *(kind for _, kind in steps)]
+    kinds = [birth.kind, *(kind for _, kind in steps)]
     if kinds[0] == kinds[-1] == "inf":  # other elements turned NaN on the way, and were dropped
         return [(op, "inf") for op, _ in steps]
     # A loop's result can be NaN though the iteration that was opened gave only Inf.
@@ -50,7 +49,7 @@ def _makes_nan(search: Search, holder: Op) -> Op | None:
     birth = search.asking(births="nan").run()
     if birth is None or holder not in birth.path or all(map(op_by_op.is_finite, birth.operands)):
         return None
-    values = describe.operand_values(birth)
+    values = birth.operand_values()
     return birth.path[-1] if not values or np.isinf(values).any() else None  # type: ignore[return-value]
 
 
@@ -59,7 +58,7 @@ def shown(birth: Birth, steps: list[tuple[Op, str]]) -> tuple[TrailStep, ...]:
     trail: list[TrailStep] = []
     last = birth.path[-1]
     previous = last.site.user_frame if isinstance(last, Op) else None
-    kind = describe.kind_of(birth)
+    kind = birth.kind
     for op, leaving in steps:
         frame = op.site.user_frame or Frame()
         is_news = frame.file and frame != previous and not op.record.only_moves_data
@@ -114,7 +113,7 @@ def _chain(
     arm = rest.pop(0) if isinstance(rest[0], int) else 0
     inner = head.body if isinstance(head, Loop) else head.programs[arm]  # type: ignore[index]
     inside = _chain(inner, tuple(rest), birth, targets)
-    left_as = birth.carriers[inside[-1][1]] if inside else describe.kind_of(birth)
+    left_as = birth.carriers[inside[-1][1]] if inside else birth.kind
     changed_later = var is not None and birth.carriers[var] != left_as
     return inside + [(head, var)] * changed_later + chain[::-1]
 

@@ -1,6 +1,5 @@
 """Finds the integer that wrapped on its way into the operation at fault."""
 
-import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,30 +7,26 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_discrete
 from nanguard._compat import jaxprs
-from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage, kind_of
-from nanguard._program.ir import Const, Op, Program
+from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.lineage import ElementOp, kind_of
+from nanguard._diagnosis.origin.birth import Birth
+from nanguard._program.ir import Const, Op
 
 
-@dataclasses.dataclass(frozen=True)
-class Wrap:
-    """`true` is the result that the step's operands have in wider arithmetic."""
-
-    step: ElementOp
-    true: float
-
-
-def find(program: Program, lineage: Lineage, operands: list[Element]) -> Wrap | None:
+def birth_behind(evidence: Evidence) -> Birth | None:
     """A wrap counts if it gave an operand its sign, or made it 0."""
-    if not any(map(_can_wrap, program.walk())):
+    if (failed := evidence.step) is None or not any(map(_can_wrap, evidence.search.program.walk())):
         return None
-    for operand in operands:
+    if evidence.where() or evidence.is_constant or evidence.op.record.is_extremum:
+        return None
+    for operand in failed.inputs or ([evidence.stray_index[0]] if evidence.stray_index else []):
         if kind_of(operand.value) in ("nan", "inf") or isinstance(operand.atom, Const):
             continue
-        for step in lineage.follow(operand).steps:
+        for step in evidence.lineage.follow(operand).steps:
             if step.op.record.mixes_bits:
                 break
-            if _can_wrap(step.op) and (true := _unwrapped(step)) is not None:
-                return Wrap(step, true)
+            if _can_wrap(step.op) and true_result(step) is not None:
+                return step.as_birth()
     return None
 
 
@@ -41,7 +36,8 @@ def _can_wrap(op: Op) -> bool:
     return op.record.wraps and is_integer
 
 
-def _unwrapped(step: ElementOp) -> float | None:
+def true_result(step: ElementOp) -> float | None:
+    """What the step's operands give in wider arithmetic; None if they did not wrap."""
     index, value = step.element.index, step.element.value
     wide: list[Any] = [x.astype(np.float32) for x in step.operands]
     if step.inputs:

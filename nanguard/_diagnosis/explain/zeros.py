@@ -60,7 +60,7 @@ def _of_zero(evidence: Evidence, chain: Chain) -> Story:
             where = describe.place(segment.op)
             return Story("exact", f"{subject} is an element that nothing is added to at {where}.")
         if const.aval.shape:
-            name = captured.name_of(const, evidence.fn)
+            name = captured.name_of(const, evidence.replay.fn)
             array = f"the captured array {name}" if name else "a captured array"
             return Story("exact", f"{subject} is in {array}, at {list(chain.given.index)}.")
         return Story("exact", f"{subject} is a constant at {describe.place(const)}.")

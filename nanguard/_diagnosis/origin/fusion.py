@@ -7,7 +7,7 @@ bad on its own and healthy in the compiled step.
 from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jits
 from nanguard._diagnosis.origin import op_by_op
-from nanguard._diagnosis.origin.passes import Birth
+from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Atom, Mapped, Op, Program, Var

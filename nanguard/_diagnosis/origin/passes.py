@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -16,9 +15,9 @@ import numpy as np
 from jax import lax
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._arrays.statistics import unravel
 from nanguard._compat import jaxprs
 from nanguard._diagnosis.origin import op_by_op, rules, skimming, tagger, tags
+from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.tagger import Tagger
 from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Finished, Path
@@ -44,27 +43,6 @@ class Blocks(NamedTuple):
         """The block with this label, divided again."""
         start = self.start + label % _SECOND_KIND * self.size
         return Blocks(start, math.ceil(self.size / self.count), self.count)
-
-
-@dataclasses.dataclass
-class Birth:
-    """The element that is to blame. Inside `shard_map`, arrays are stacked by device."""
-
-    path: Path
-    written: bool
-    operands: list[Any]
-    results: list[Any]
-    position: int  # which of the results holds it
-    flat_index: int
-    carriers: dict[Var, str]  # the values that hold its descendants, as "nan" or "inf"
-
-    @property
-    def result(self) -> Any:
-        return self.results[self.position]
-
-    @property
-    def index(self) -> tuple[int, ...]:
-        return unravel(self.flat_index, self.result.shape)
 
 
 class _Claim(NamedTuple):

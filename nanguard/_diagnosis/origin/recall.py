@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nanguard._diagnosis.origin import rules
-from nanguard._diagnosis.origin.passes import Birth, Pass
+from nanguard._diagnosis.origin.birth import Birth
+from nanguard._diagnosis.origin.passes import Pass
 from nanguard._diagnosis.origin.search import Search
 from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Finished, Path

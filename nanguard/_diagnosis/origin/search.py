@@ -12,7 +12,8 @@ from typing import Any
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.origin import rules, skimming, suspects, tagger, tags
-from nanguard._diagnosis.origin.passes import Birth, Blocks, Pass
+from nanguard._diagnosis.origin.birth import Birth
+from nanguard._diagnosis.origin.passes import Blocks, Pass
 from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Path, Session
