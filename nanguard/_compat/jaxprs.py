@@ -141,7 +141,7 @@ def collective_on_one_device(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """What an operation across devices comes to if there is only one; None for any other."""
     axes = eqn.params.get("axis_name", eqn.params.get("axes") or ())
     are_own = [isinstance(axis, int | np.integer) for axis in jax.tree.leaves(axes)]
-    if eqn.primitive.name != "sharding_constraint" and all(are_own):
+    if eqn.primitive.name not in ("sharding_constraint", "reshard") and all(are_own):
         return None
     results = [without_mesh(var.aval) for var in eqn.outvars]
 

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nanguard
+from nanguard._diagnosis.origin import inner_loops, skimming
+from nanguard._execution import executor
 from tests.diagnosis import oracle
 
 pytestmark = pytest.mark.slow
@@ -81,7 +83,19 @@ def source_lines(statement, wrappers):
     return ["def part(x):", *body, "    return x", f"x = {wrappers[0].format('part')}"]
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@pytest.fixture(params=["op by op", "with tags", "skimmed", "bare"])
+def loops(request, monkeypatch):
+    """These loops are short and small. Have each way of running a large one take them."""
+    if request.param == "bare":
+        monkeypatch.setattr(inner_loops, "is_worth_compiling", lambda op, path: op.length)
+    elif request.param != "op by op":
+        monkeypatch.setattr(executor, "FEW_ITERATIONS", 0)
+    if request.param in ("skimmed", "bare"):
+        monkeypatch.setattr(skimming, "LEAST_SIZE", 0)
+
+
+@pytest.mark.usefixtures("loops")
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
 @given(
     before=st.lists(statements, max_size=2),
     decoy=st.sampled_from(DECOYS),

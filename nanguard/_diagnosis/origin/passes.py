@@ -16,7 +16,7 @@ from jax import lax
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jaxprs
-from nanguard._diagnosis.origin import op_by_op, rules, skimming, tagger, tags
+from nanguard._diagnosis.origin import inner_loops, op_by_op, rules, skimming, tagger, tags
 from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.tagger import Tagger
 from nanguard._errors import CannotReplay
@@ -183,6 +183,12 @@ class Pass(op_by_op.TaggingExecutor):
         if var in self.targets:
             self.state = min(self.state, self.birth_at_target(var, least))
         return x
+
+    def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
+        is_aside = self.eager and self.arm_or_iteration_in_focus(op) is None
+        if is_aside and self.search.may_skim(op) and inner_loops.is_worth_compiling(op, self.path):
+            return inner_loops.results(self, op, inputs) or super().loop(op, inputs)
+        return super().loop(op, inputs)
 
     def fast_forward(
         self, op: Loop, inputs: list[Tagged], progress: Progress, stop: int

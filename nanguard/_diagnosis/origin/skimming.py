@@ -54,6 +54,19 @@ def skim(
     return progress, True
 
 
+def run_through(walk: Pass, op: Loop, values: list[Any]) -> list[Any]:
+    """A scan's results, from the same bare loop, which now stops for nothing."""
+    assert op.length is not None
+    start = walk.start(op, inputs := [Tagged(x) for x in values])
+    skimmer = _Skimmer(op, [np.int8(0)] * len(start.stacked), may_halt=False)
+    end = walk.run_compiled(skimmer, op, inputs, _untagged(start), op.length)
+    return [x.value for x in end.carry + end.stacked]
+
+
+def _untagged(progress: Progress) -> Progress:
+    return Progress(progress.done, *([Tagged(x.value) for x in part] for part in progress[1:]))
+
+
 def _is_unsettled(old: Tagged, new: Tagged) -> bool:
     """Whether an element has turned bad, or an earlier birth has spread to it."""
     if not is_inexact(old.value):
@@ -66,9 +79,10 @@ def _run_bare(
     walk: Pass, op: Loop, inputs: list[Tagged], progress: Progress, stop: int, before: list[Tagged]
 ) -> tuple[Progress, bool]:
     worst = [_worst(x.value) for x in progress.stacked]
-    skimmer = _Skimmer(op, jax.device_get(worst))
-    bare = Progress(progress.done, *([Tagged(x.value) for x in part] for part in progress[1:]))
-    end = walk.run_compiled(skimmer, op, [Tagged(x.value) for x in inputs], bare, stop)
+    skimmer = _Skimmer(op, jax.device_get(worst), may_halt=True)
+    end = walk.run_compiled(
+        skimmer, op, [Tagged(x.value) for x in inputs], _untagged(progress), stop
+    )
     if end.done == progress.done:
         return progress._replace(stacked=_with_tags(end.stacked, progress.stacked)), skimmer.state
     walk.search.has_skimmed = True
@@ -113,10 +127,10 @@ def _has_turned(old: Any, new: Any) -> Any:
 
 
 class _Skimmer(Interpreter):
-    """`settings` are the worst kinds that the stacked results hold. `state` says that it halted."""
+    """`worst` are the worst kinds that the stacked results hold. `state` says that it halted."""
 
-    def __init__(self, op: Loop, worst: list[Any]) -> None:
-        self.op, self.settings, self.state = op, worst, np.False_
+    def __init__(self, op: Loop, worst: list[Any], *, may_halt: bool) -> None:
+        self.op, self.settings, self.state = op, (worst, np.bool_(may_halt)), np.False_
 
     def halts(self, op: Loop) -> Any:
         return self.state if op is self.op else False
@@ -127,9 +141,9 @@ class _Skimmer(Interpreter):
             return after
         pairs = zip(progress.carry, after.carry, strict=True)
         events = [_has_turned(x.value, y.value).any() for x, y in pairs if is_inexact(x.value)]
-        for rows, worst in zip(after.stacked, self.settings, strict=True):
+        for rows, worst in zip(after.stacked, self.settings[0], strict=True):
             if is_inexact(rows.value):
                 events.append(_worst(row_of(rows.value, op.position(progress.done))) > worst)
-        self.state = functools.reduce(operator.or_, events, jnp.bool_(False))
+        self.state = functools.reduce(operator.or_, events, jnp.bool_(False)) & self.settings[1]
         done, carry = lax.cond(self.state, lambda: progress[:2], lambda: after[:2])
         return Progress(done, carry, after.stacked)

@@ -31,7 +31,7 @@ def inherited(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
     def attempt(loop: tuple[Any, Any, dict[int, Any]]) -> tuple[Any, Any, dict[int, Any]]:
         count, admitted, found = loop
         values = [
-            x.value if tag is None else _made_finite(x.value, (tag != CLEAN) & (tag >= admitted))
+            x.value if tag is None else made_finite(x.value, (tag != CLEAN) & (tag >= admitted))
             for x, tag in zip(operands, suspects, strict=True)
         ]
         tried, newest = op.apply(values), jnp.where(count == 0, CLEAN, admitted - 1)
@@ -52,10 +52,11 @@ def inherited(op: Op, operands: list[Tagged], results: list[Any]) -> Sequence[An
     return [found.get(i, CLEAN) for i in range(len(results))]
 
 
-def _made_finite(value: Any, where: Any) -> Any:
+def made_finite(value: Any, where: Any) -> Any:
     """The stand-ins differ, since equal ones could make a matrix singular or a variance 0."""
-    stand_ins = 0.75 + 0.2 * jnp.sin(jnp.arange(np.size(value), dtype=np.float32) ** 1.5)
-    return jnp.where(where, stand_ins.reshape(np.shape(value)).astype(value.dtype), value)
+    xp = tags.library_for(value, where)
+    stand_ins = 0.75 + 0.2 * xp.sin(xp.arange(np.size(value), dtype=np.float32) ** 1.5)
+    return xp.where(where, stand_ins.reshape(np.shape(value)).astype(value.dtype), value)
 
 
 def _is_as_bad(tried: Any, real: Any) -> Any:
