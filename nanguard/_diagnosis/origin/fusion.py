@@ -1,19 +1,25 @@
-"""Checks a birth that was found op by op against what the compiler makes of its neighbourhood.
+"""What the compiler makes of an operation's neighbourhood.
 
-XLA keeps excess precision, fuses multiply-adds and rewrites `log(exp(x))`, so an operation can be
-bad on its own and healthy in the compiled step.
+XLA keeps excess precision, fuses multiply-adds and rewrites `log(exp(x))`. So an operation can be
+bad on its own and healthy in the compiled step, or the other way round.
 """
+
+from typing import Any
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._compat import jits
 from nanguard._diagnosis.origin import op_by_op
 from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.recall import Recall
-from nanguard._program.interpreter import evaluate
+from nanguard._diagnosis.origin.search import Search
+from nanguard._execution import kernels
+from nanguard._execution.executor import Path
+from nanguard._program.interpreter import Interpreter, evaluate
 from nanguard._program.ir import Atom, Mapped, Op, Program, Var
 
 _OPS_BEFORE = 16
 _OPS_AFTER = 8
+_SMALL = 4096  # elements
 
 
 def may_vanish(recall: Recall, birth: Birth) -> bool:
@@ -35,6 +41,27 @@ def may_vanish(recall: Recall, birth: Birth) -> bool:
     part = Program(inputs, ops, [result])
     values = recall.values(tuple(context), inputs)
     return op_by_op.is_finite(jits.plain_jit(lambda xs: evaluate(part, xs))(values)[0])
+
+
+def failing_operands(search: Search) -> dict[tuple[Path, Var], Any]:
+    """The finite operands on which small operations fail when they are compiled, as `pinned`.
+
+    This compiles only what feeds those operations, and with no tags.
+    """
+    edges = [
+        op
+        for op in search.program.ops
+        if op.record.has_edge and all(x.aval.size <= _SMALL for x in (*op.inputs, *op.outputs))
+    ]
+    atoms = (atom for op in edges for atom in (*op.inputs, *op.outputs))
+    wanted = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
+    part = search.program.slice((), wanted)
+    search.session.budget.check(ahead=part.size * Interpreter.seconds_to_compile)
+    found = jits.plain_jit(lambda xs: evaluate(part, xs))(list(search.inputs))
+    values = dict(zip(wanted, map(kernels.on_host, found), strict=True))
+    bad = {var for var, x in values.items() if is_inexact(x) and not op_by_op.is_finite(x)}
+    failing = (op for op in edges if bad.isdisjoint(op.inputs) and not bad.isdisjoint(op.outputs))
+    return {((), x): values[x] for op in failing for x in op.inputs if isinstance(x, Var)}
 
 
 def _before(program: Program, source: Op) -> list[Op]:

@@ -36,7 +36,8 @@ class Locator:
                 return Located(suspect, recall, False)
         fails_op_by_op = self.search.reached_target
         self._trial.confirm_repeatable()
-        birth = self._compiled()
+        birth = self._with_compiled_operands() if is_compiled and not fails_op_by_op else None
+        birth = birth or self._compiled()
         if birth is None and fails_op_by_op:
             raise CannotReplay("the replays of this step, op by op and compiled, disagree")
         if birth is None and not is_compiled:
@@ -45,8 +46,13 @@ class Locator:
             )
         return Located(birth, Recall(self.search, birth), not fails_op_by_op)
 
+    def _with_compiled_operands(self) -> Birth | None:
+        """It is mostly a scalar that rounds otherwise, and the rest can still run op by op."""
+        self.search = dataclasses.replace(self.search, pinned=fusion.failing_operands(self.search))
+        return self.search.run() if self.search.pinned else None
+
     def _compiled(self) -> Birth | None:
-        self.search = dataclasses.replace(self.search, compiled=True)
+        self.search = dataclasses.replace(self.search, compiled=True, pinned={})
         if birth := self.search.run():
             return birth
         # A probe on a product keeps it out of a fused multiply-add, so try without those.
