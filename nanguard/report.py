@@ -86,6 +86,7 @@ class Origin:
     `stack` is outermost first. `values` holds the operands at element `index`, and `value` the
     result there, with `"nan"`, `"inf"`, `"-inf"` and complex numbers as strings. `file` and `line`
     are the user's; if that line calls a library, `inside` is the library's line that computes.
+    `layer` says which of the layers that share the line it was, as `layers[2]`.
     """
 
     kind: str = "nan"
@@ -105,6 +106,7 @@ class Origin:
     values: tuple[float | str, ...] = ()
     value: str | None = None
     inside: LibraryFrame | None = None
+    layer: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -154,6 +156,7 @@ class Report:
     reason: str | None = None
     cause: str = "unknown"
     onset: int | None = None
+    rate: float | None = None
     growth: tuple[GrowthStage, ...] = ()
     hint: str | None = None
     what_ifs: tuple[WhatIf, ...] = ()
@@ -164,10 +167,13 @@ class Report:
         default_factory=dict, compare=False, repr=False
     )
 
+    # The hint's sentences with their claims as data, for the tests to check.
+    _facts: tuple[Any, ...] = dataclasses.field(default=(), compare=False, repr=False)
+
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data, schema 1."""
         fields = dataclasses.asdict(self)
-        del fields["_exhibits"]
+        del fields["_exhibits"], fields["_facts"]
         return {"schema": _SCHEMA, **strict_json.strict(fields)}
 
     @classmethod

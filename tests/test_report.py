@@ -20,12 +20,12 @@ def error():
 def test_the_dict_is_strict_json_with_the_documented_fields(error):
     data = json.loads(json.dumps(error.report.to_dict(), allow_nan=False))
     assert " ".join(data) == (
-        "schema function step context arrays origin trail verdict reason cause onset growth hint "
-        "what_ifs history environment"
+        "schema function step context arrays origin trail verdict reason cause onset rate growth "
+        "hint what_ifs history environment"
     )
     assert " ".join(data["origin"]) == (
         "kind input primitive phase file line source stack scope iterations index grid_index "
-        "operands result values value inside"
+        "operands result values value inside layer"
     )
     assert " ".join(data["arrays"][0]) == (
         "path shape rank dtype residency nan posinf neginf finite min max mean std first_bad "

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from nanguard._arrays import naming
+from nanguard._arrays.predicates import is_key
 from nanguard._failure import Replay
 
 _ROWS_NAMED = 8
@@ -52,8 +53,12 @@ def with_rows(batch: naming.NamedLeaves, rows: np.ndarray) -> dict[str, Any]:
     return {path: like(leaf) for path, leaf in batch}
 
 
-def listed(rows: list[int]) -> str:
+def listed(replay: Replay, changed: naming.NamedLeaves, rows: list[int]) -> str:
+    """They are the batch's rows only if nothing else could be the batch. Else they are named."""
     words = [str(row) for row in rows[:_ROWS_NAMED]]
     if len(rows) > _ROWS_NAMED:
         words.append(f"{len(rows) - _ROWS_NAMED} more")
-    return f"rows {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"row {words[0]}"
+    which = f"rows {', '.join(words[:-1])} and {words[-1]}" if words[1:] else f"row {words[0]}"
+    names = arguments(changed).keys()
+    data = [(path, x) for path, x in leaves(replay) if x.shape and not is_key(x)]
+    return f"batch {which}" if names == arguments(data).keys() else f"{which} of {', '.join(names)}"

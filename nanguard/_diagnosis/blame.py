@@ -4,7 +4,15 @@ import dataclasses
 from collections.abc import Iterator
 
 from nanguard._compat import self_check
-from nanguard._diagnosis.explain import causes, describe, growth, hints, refiners, trail
+from nanguard._diagnosis.explain import (
+    causes,
+    describe,
+    growth,
+    hints,
+    instability,
+    refiners,
+    trail,
+)
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.finding import Finding
 from nanguard._diagnosis.origin.locate import Locator
@@ -19,6 +27,7 @@ _CONSTANT = Finding(
     reason="the bad value is a constant that the function returns as it is",
     cause="bad_constant",
     is_given=True,
+    is_copied=True,
     could_be_meant=True,
 )
 _ONLY_UNPROBED = Finding(
@@ -76,13 +85,22 @@ def _explained(evidence: Evidence, found: Finding, is_compiled_only: bool) -> It
         steps = _failed_step(evidence), *found.trail
         evidence = earlier
         yield (found := dataclasses.replace(_origin_of(evidence), trail=steps, is_given=False))
+    assert found.origin is not None
+    origin = dataclasses.replace(found.origin, layer=evidence.trace.layers.of(evidence.birth.path))
     cause = "rounding" if is_compiled_only else causes.decide(evidence)
-    yield (found := dataclasses.replace(found, cause=cause))
-    hint, could_be_meant = hints.explain(cause, evidence), hints.could_be_meant(cause, evidence)
-    yield (found := dataclasses.replace(found, hint=hint, could_be_meant=could_be_meant))
-    if cause == "overflow":
-        grown = growth.follow(evidence)
-        yield dataclasses.replace(found, growth=grown, hint=f"{hint} {grown.sentence}".strip())
+    yield (found := dataclasses.replace(found, origin=origin, cause=cause))
+    for sentence in hints.explain(cause, evidence):
+        yield (found := dataclasses.replace(found, hint=(*found.hint, sentence)))
+    yield (
+        found := dataclasses.replace(found, could_be_meant=hints.could_be_meant(cause, evidence))
+    )
+    if cause != "overflow":
+        return
+    grown = growth.follow(evidence)
+    yield (found := dataclasses.replace(found, growth=grown, hint=found.hint + grown.facts))
+    if loop := instability.find(evidence, grown.loops):
+        onset, rate, hint = loop
+        yield dataclasses.replace(found, cause="divergence", onset=onset, rate=rate, hint=hint)
 
 
 def _origin_of(evidence: Evidence) -> Finding:
@@ -92,6 +110,7 @@ def _origin_of(evidence: Evidence) -> Finding:
         origin=dataclasses.replace(describe.origin(birth, path), kind=evidence.kind),
         birth=birth,
         is_given=evidence.is_only_passed_on if path else birth.written,
+        is_copied=evidence.is_only_passed_on,
     )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from nanguard._arrays.scalars import Spike
 from nanguard._arrays.screening import undisturbed
+from nanguard._diagnosis.explain.facts import Fact, Sentence, fact
 from nanguard._diagnosis.finding import Finding
 from nanguard._failure import Past, Rise
 from nanguard._options import Options
@@ -15,35 +16,34 @@ _LEAVES_NAMED = 3
 
 def reconsidered(finding: Finding, past: Past, options: Options) -> Finding:
     """An overflow is a symptom if the state has diverged, unless an outlier made it."""
-    if finding.cause != "overflow" or past.rise is None or finding.growth.is_from_outlier:
+    is_overflow = finding.cause in ("overflow", "divergence")  # the second is a loop's
+    if not is_overflow or past.rise is None or finding.growth.is_from_outlier:
         return finding
     with Contained(expected=Exception) as trial, undisturbed():
         if not past.has_diverged():
             return finding
     if trial.reason:
         untested = f"Whether the state had diverged could not be tested: {trial.reason}."
-        return dataclasses.replace(
-            finding, hint=f"{finding.hint} {_in_words(past.rise)} {untested}"
-        )
-    parts = _in_words(past.rise), _first_leaves(past), _way_back(options)
-    hint = " ".join(filter(None, parts))
-    return dataclasses.replace(finding, cause="divergence", hint=hint, onset=past.rise.onset)
+        return dataclasses.replace(finding, hint=(*finding.hint, _in_words(past.rise), untested))
+    hint = _in_words(past.rise), _first_leaves(past), _way_back(options)
+    onset = past.rise.onset
+    return dataclasses.replace(finding, cause="divergence", hint=hint, onset=onset, rate=None)
 
 
 def of_spike(spike: Spike, past: Past, *, has_rows: bool) -> Finding:
     value, usual, limit = map(text.number, (spike.value, spike.usual, spike.limit))
     reason = f"{spike.path} is {value}. It has been near {usual}, and its limit was {limit}"
-    hint = "Look at those rows of the batch." if has_rows else None
+    hint: Sentence = "Look at those rows of the batch." if has_rows else ""
     if not has_rows and past.rise is not None:
         hint = _in_words(past.rise)
-    return Finding(verdict="spike", cause="spike", reason=reason, hint=hint)
+    return Finding(verdict="spike", cause="spike", reason=reason, hint=(hint,))
 
 
-def _in_words(rise: Rise) -> str:
+def _in_words(rise: Rise) -> Fact:
     before, after = text.number(rise.before), text.number(rise.after)
-    return (
-        f"{rise.path} was {before} before step {rise.onset}, and {after} by step {rise.last_step}."
-    )
+    sentence = f"""{rise.path} was {before} before step {rise.onset}, and {after} by step
+        {rise.last_step}."""
+    return fact("rise", sentence, **rise._asdict())
 
 
 def _first_leaves(past: Past) -> str:

@@ -2,9 +2,10 @@
 
 import dataclasses
 
+from nanguard._diagnosis.explain.facts import Sentence
 from nanguard._diagnosis.explain.growth import Growth
 from nanguard._diagnosis.origin.birth import Birth
-from nanguard.report import Origin, TrailStep
+from nanguard.report import ArraySummary, Origin, TrailStep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Finding:
     Attributes:
         birth: The origin, with its arrays.
         is_given: Whether the bad value was written, or came in, and no arithmetic made it.
+        is_copied: Whether it then reached the results with no arithmetic on the way.
         could_be_meant: Whether working programs return such a value, as they do padding.
     """
 
@@ -21,11 +23,17 @@ class Finding:
     reason: str | None = None
     origin: Origin | None = None
     trail: tuple[TrailStep, ...] = ()
-    hint: str | None = None
+    hint: tuple[Sentence, ...] = ()
     cause: str = "unknown"
     growth: Growth = dataclasses.field(default_factory=Growth)
     onset: int | None = None
+    rate: float | None = None
     birth: Birth | None = None
     is_given: bool = False
+    is_copied: bool = False
     could_be_meant: bool = False
     was_interrupted: bool = False
+
+    def is_computed_loss(self, array: ArraySummary) -> bool:
+        """Nobody means a scalar of +Inf that arithmetic made, whatever went into it."""
+        return not array.shape and bool(array.posinf) and not self.is_copied

@@ -18,12 +18,15 @@ from nanguard._compat import jits, platforms
 from nanguard._diagnosis import (
     divergence,
     exhibits,
+    homes,
     inner_call,
     spike_rows,
     suggested_settings,
     what_ifs,
 )
 from nanguard._diagnosis.blame import blame
+from nanguard._diagnosis.explain import facts
+from nanguard._diagnosis.explain.facts import Sentence, fact
 from nanguard._diagnosis.finding import Finding
 from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._diagnosis.trial import NotReproducible, Trial
@@ -39,7 +42,7 @@ from nanguard._program.ir import Op, Var
 from nanguard._render import text
 from nanguard._trouble import Contained
 from nanguard._version import __version__
-from nanguard.report import ArraySummary, Report, WhatIf
+from nanguard.report import Origin, Report, WhatIf
 
 INEXACT = (
     "The inputs were rebuilt by running earlier steps again, which gave slightly different "
@@ -97,7 +100,9 @@ def diagnose(failure: Failure, past: Past, options: Options) -> Diagnosis:
         cause=finding.cause,
         onset=finding.onset,
         growth=finding.growth.stages,
-        hint=investigation.hint(finding) or None,
+        rate=finding.rate,
+        hint=facts.in_words(hint := investigation.hint(finding)) or None,
+        _facts=facts.as_data(hint),
         what_ifs=tuple(investigation.tried),
     )
     if investigation.failure.assertion is None:
@@ -119,22 +124,13 @@ def _announce(seen: Report, seconds: float) -> None:
         print(f"{message} Ctrl-C gives the report so far.", file=sys.stderr, flush=True)
 
 
-def inf_on_purpose(failure: Failure, array: ArraySummary, options: Options) -> list[str]:
-    """If no arithmetic made the array's Inf: its path, and that of the argument it came from."""
-    failure = dataclasses.replace(failure, arrays=(array,))
-    finding = _look_into(failure, options, Question(blames_libraries=False))
-    source = [finding.origin.input] if finding.origin and finding.origin.input else []
-    return [array.path, *source] if finding.is_given else []
+def look_into(failure: Failure, options: Options, *, only_origin: bool = False) -> Finding:
+    """A diagnosis of bad results that makes no report, so Ctrl-C simply stops the run.
 
-
-def is_overflow_in_gradient(failure: Failure, options: Options) -> bool:
-    finding = _look_into(failure, options, Question())
-    return finding.cause == "overflow" and finding.origin.phase == "backward"  # type: ignore[union-attr]
-
-
-def _look_into(failure: Failure, options: Options, question: Question) -> Finding:
-    """A diagnosis that makes no report, so Ctrl-C simply stops the run."""
+    With `only_origin` there is no cause, and a library's constants count as written.
+    """
     _let_signals_through(failure)
+    question = Question(blames_libraries=not only_origin)
     investigation = _Investigation(failure, Past(), options, question)
     finding = _whatever_happens(lambda: investigation.of_outputs(failure.recover()))
     if finding.was_interrupted:
@@ -152,7 +148,7 @@ def _whatever_happens(find: Callable[[], Finding]) -> Finding:
                 "A fault that comes and goes points to flaky hardware, or to a kernel that is not "
                 "deterministic. If it returns on the same device, take that device out of service."
             )
-            return Finding(verdict="not_reproducible", reason=str(error), hint=hint)
+            return Finding(verdict="not_reproducible", reason=str(error), hint=(hint,))
         except CannotReplay as error:
             return Finding(reason=str(error))
         except KeyboardInterrupt:
@@ -201,6 +197,8 @@ class _Investigation:
             if not self.options.stops:
                 raise
             return self._of_inner_call(replay, str(error))
+        if finding.cause == "bad_input":
+            return self._led_home(finding, replay)
         # After a late skip the run's own state is on the device too, and a third may not fit.
         if finding.was_interrupted or (self.options.on_error == "skip" and self.options.lag):
             return finding
@@ -212,6 +210,30 @@ class _Investigation:
 
     def of_outputs(self, replay: Replay) -> Finding:
         return self._of_results(replay, {array.path for array in self.failure.arrays})
+
+    def _led_home(self, finding: Finding, replay: Replay) -> Finding:
+        """If a library's call returned the bad argument, the origin is in that call."""
+        origin = finding.origin or Origin()
+        if (path := origin.input) is None or origin.kind != "nan":
+            return finding
+        if home := homes.of(dict(replay.inputs)[path]):
+            with Contained():
+                (array,), earlier = home.arrays, home.recover()
+                trace = earlier.trace()
+                target = trace.for_replay.outputs[trace.output_paths.index(array.path)]
+                found = self._blame(earlier, {target: True} if isinstance(target, Var) else {})
+                if found.cause == "bad_input":
+                    found = self._led_home(found, earlier)
+                if found.origin is not None and found.origin.input is None:
+                    said = f"{path} came from an earlier call of {home.function}, as {array.path}."
+                    hint = fact("home", said, path=path, function=home.function), *found.hint
+                    return dataclasses.replace(found, hint=hint, trail=found.trail + finding.trail)
+        if (warned := homes.last_warning) and warned.origin:
+            said = f"""It may descend from the NaN that {warned.function} returned earlier, whose
+                origin is {text.whereabouts(warned.origin)}."""
+            hint = *finding.hint[:1], fact("warned", said, function=warned.function)
+            return dataclasses.replace(finding, hint=hint)
+        return finding
 
     def _of_spike(self, spike: Spike) -> Finding:
         was_interrupted = False
@@ -243,8 +265,8 @@ class _Investigation:
         found = self._blame(replay, dict.fromkeys(counts, False))
         if found.origin is None or found.is_given or found.origin.kind != "nan":
             return Finding(reason="no NaN or Inf decided the test")
-        hint = f"The solver met this NaN in its loop, and went on until it gave up. {found.hint}"
-        return dataclasses.replace(found, hint=hint, trail=())
+        met = fact("origin", "The solver met this NaN in its loop, and went on until it gave up.")
+        return dataclasses.replace(found, hint=(met, *found.hint), trail=())
 
     def _of_inner_call(self, replay: Replay, why_not_traced: str) -> Finding:
         """It runs the user's function again, so it is only for a run that ends here anyway."""
@@ -315,15 +337,14 @@ class _Investigation:
     def _trial(self, replay: Replay) -> Trial:
         return Trial(replay, self.options.selection, self.session)
 
-    def hint(self, finding: Finding) -> str:
-        parts = [finding.hint]
-        if any(what_if.finite and what_if.change == what_ifs.IN_FLOAT32 for what_if in self.tried):
-            parts.append("Computing this part in float32 avoids it.")
+    def hint(self, finding: Finding) -> tuple[Sentence, ...]:
+        parts = what_ifs.with_what_helped(finding.hint, self.tried)
         if self.failure.boundary is None and self.failure.arrays and self.replay:
             parts += suggested_settings.offered(
                 finding, self.failure, self.past, self.replay, self.options
             )
         if (shortfall := self.session.budget.shortfall) and not finding.reason:
             parts.append(f"This report was cut short, and may lack the cause: {shortfall}.")
-        parts.append(None if self.replay is None or self.replay.inputs_are_exact else INEXACT)
-        return " ".join(filter(None, parts))
+        if self.replay is not None and not self.replay.inputs_are_exact:
+            parts.append(INEXACT)
+        return tuple(filter(None, parts))

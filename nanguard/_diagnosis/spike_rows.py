@@ -28,7 +28,9 @@ def find(trial: Trial, spike: Spike) -> WhatIf | None:
         if batch := batches.leaves_with_rows(trial.replay, size):
             measure = functools.partial(_measure, trial, spike, batch)
             if rows := _guilty_rows(measure, size, spike):
-                change = f"without batch {batches.listed(rows)} (other rows stood in)"
+                change = (
+                    f"without {batches.listed(trial.replay, batch, rows)} (other rows stood in)"
+                )
                 return WhatIf(change=change, finite=True)
     return None
 

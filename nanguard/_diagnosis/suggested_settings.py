@@ -19,7 +19,10 @@ def offered(
         return f"{'set' if options.from_switch else 'pass'} {options.how_to_set(option, paths)}"
 
     has_nan = any(array.nan for array in failure.arrays)
-    if finding.could_be_meant and not has_nan and not any(map(naming.says_loss, paths)):
+    is_loss = any(map(naming.says_loss, paths)) or any(
+        map(finding.is_computed_loss, failure.arrays)
+    )
+    if finding.could_be_meant and not (has_nan or is_loss):
         yield f"If the Inf is meant to be there, {setting('allow_inf')}."
     elif finding.is_given and finding.could_be_meant and _are_side_results(failure, past, replay):
         yield f"If the NaN is meant to be there, {setting('ignore')}."

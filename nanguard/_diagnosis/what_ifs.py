@@ -1,6 +1,7 @@
 """Tries the obvious fixes on the failing call. Only those that really ran are reported."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ import numpy as np
 
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import is_inexact
+from nanguard._compat import platforms
 from nanguard._diagnosis import batches
+from nanguard._diagnosis.explain.facts import Fact, Sentence, fact
 from nanguard._diagnosis.finding import Finding
 from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.trial import Trial
@@ -19,8 +22,9 @@ from nanguard._program.ir import Op
 from nanguard._trouble import Contained
 from nanguard.report import WhatIf
 
-IN_FLOAT32 = "when this step runs in float32"
-
+_IN_FLOAT32 = "when this step runs in float32"
+_AT_HIGHEST = 'at the "highest" matmul precision'
+_NEAR_AN_EDGE = ("outside_domain", "pole", "singular_matrix", "singular_derivative", "rounding")
 _FEW_ROWS = 0.25  # of the batch
 
 
@@ -28,10 +32,23 @@ def run(trial: Trial, finding: Finding) -> list[WhatIf]:
     if finding.birth is None or finding.is_given or jax.process_count() > 1:
         return []
     tried = []
-    for attempt in (_without_rows, _in_float32):
+    may_be_rounding = finding.cause in _NEAR_AN_EDGE
+    for attempt in (_without_rows, _in_float32, *[_at_highest_precision] * may_be_rounding):
         with Contained():  # one that cannot run has nothing to report
             tried.append(attempt(trial, finding.birth))
     return [what_if for what_if in tried if what_if is not None]
+
+
+def with_what_helped(hint: Sequence[Sentence], tried: Sequence[WhatIf]) -> list[Sentence]:
+    helped = {what_if.change for what_if in tried if what_if.finite}
+    if _AT_HIGHEST in helped:  # other advice would take the operands for right
+        said = "A float32 matmul rounds its factors to fewer bits here, and that decides it."
+        advice = """Pass it `precision="highest"`, or set
+            `jax.default_matmul_precision("highest")`."""
+        hint = [*(x for x in hint if isinstance(x, Fact)), fact("precision", said), advice]
+    if _IN_FLOAT32 in helped:
+        hint = [*hint, fact("float32", "Computing this part in float32 avoids it.")]
+    return list(hint)
 
 
 def _without_rows(trial: Trial, birth: Birth) -> WhatIf | None:
@@ -47,8 +64,8 @@ def _without_rows(trial: Trial, birth: Birth) -> WhatIf | None:
         return None
     sources = np.where(is_bad, is_bad.argmin(), np.arange(size))
     mended = batches.with_rows(batch, sources)
-    rows = batches.listed(np.flatnonzero(is_bad).tolist())
-    change = f"without batch {rows} (row {is_bad.argmin()} stood in)"
+    rows = batches.listed(trial.replay, batch, np.flatnonzero(is_bad).tolist())
+    change = f"without {rows} (row {is_bad.argmin()} stood in)"
     return WhatIf(change=change, finite=True) if trial.is_finite(mended) else None
 
 
@@ -71,7 +88,16 @@ def _in_float32(trial: Trial, birth: Birth) -> WhatIf | None:
     finite = dataclasses.replace(trial, replay=replay).is_finite_in(retype.InFloat32())
     # Where the code itself names a narrow dtype, its constants and random bits are still narrow.
     is_telling = finite or not _has_narrow_floats(replay)
-    return WhatIf(change=IN_FLOAT32, finite=finite) if is_telling else None
+    return WhatIf(change=_IN_FLOAT32, finite=finite) if is_telling else None
+
+
+def _at_highest_precision(trial: Trial, birth: Birth) -> WhatIf | None:
+    if not isinstance(op := birth.path[-1], Op):
+        return None
+    before = trial.replay.trace().for_replay.slice(op.outputs).walk()
+    if not any(retype.rounds_its_factors(x, platforms.of_replay()) for x in before):
+        return None
+    return WhatIf(change=_AT_HIGHEST, finite=trial.is_finite_in(retype.AtHighestPrecision()))
 
 
 def _has_narrow_floats(replay: Replay) -> bool:

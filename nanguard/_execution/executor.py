@@ -176,25 +176,31 @@ class Executor(Interpreter):
     def loop(self, op: Loop, inputs: list[Tagged]) -> list[Tagged]:
         end = ENDLESS if op.length is None else op.length
         progress, focus = self.start(op, inputs), self.arm_or_iteration_in_focus(op)
-        if not self.eager:
-            if focus is not None:
-                progress = self.fast_forward(op, inputs, progress, focus)
-                progress = self.within((op, focus), self.iterate, op, inputs, progress)
-            progress = self.fast_forward(op, inputs, progress, end)
+        if self.eager:
+            progress = self.run_until(op, inputs, progress, end)
             return progress.carry + progress.stacked
+        if focus is not None:
+            progress = self.fast_forward(op, inputs, progress, focus)
+            progress = self.within((op, focus), self.iterate, op, inputs, progress)
+        progress = self.fast_forward(op, inputs, progress, end)
+        return progress.carry + progress.stacked
+
+    def run_until(self, op: Loop, inputs: list[Tagged], progress: Progress, end: int) -> Progress:
+        """Outside a trace: iterate until `end` iterations are done, or a `while` ends."""
+        focus = self.arm_or_iteration_in_focus(op)
         while (done := int(progress.done)) < end:
-            needed = 1 if op.length is None else end - done
+            needed = 1 if op.length is None else op.length - done
             if done == focus or self._opened_iterations[op] + needed <= FEW_ITERATIONS:
                 if not self.goes_on(op, inputs, progress):
                     break
                 self._opened_iterations[op] += 1
                 progress = self.open_iteration(op, inputs, progress)
                 continue
-            stop = focus if focus is not None and focus > done else end
+            stop = focus if focus is not None and done < focus < end else end
             if (progress := self.fast_forward(op, inputs, progress, stop)).done < stop:
                 break
             self._opened_iterations[op] = FEW_ITERATIONS  # what is compiled stays compiled
-        return progress.carry + progress.stacked
+        return progress
 
     def room_for(self, aval: Any, neighbours: Sequence[Tagged]) -> Any:
         is_placed = any(is_on_device(x.value) and x.value.committed for x in neighbours)

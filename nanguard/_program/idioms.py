@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
+from nanguard._program import source_lines
 from nanguard._program.ir import Atom, Const, Op, Program
 
 _SHAPING = ("broadcast_in_dim", "convert_element_type", "neg", "pvary", "reshape")
@@ -27,6 +28,15 @@ def mark(program: Program) -> None:
             library_code = (code for code, _ in const.site.library_calls)
             const.is_librarys = is_identity or any(map(_spells_non_finite, library_code))
     _mark_fills(program)
+
+
+def is_spelt_out(const: Const) -> bool:
+    """Whether the line that reads an Inf constant names one. Else it may be a large number."""
+    own = const.site.user_frame
+    line = source_lines.source_line(own) if own else None
+    if line is None:
+        return any(_spells_non_finite(code) for code, _ in const.site.user_calls[:1])
+    return const.is_librarys or any(map(_NON_FINITE.fullmatch, re.findall(r"\w+", line)))
 
 
 def _is_one_bad_value(const: Const) -> bool:

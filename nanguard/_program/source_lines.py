@@ -148,6 +148,11 @@ def is_installed_file(file: str) -> bool:
     return _rank(file) != _USER
 
 
+def is_librarys_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return _rank(file) in (_INSTALLED, _FRAMEWORK)
+
+
 def claim(file: str) -> None:
     """Count a file in an installed package as the user's own, as a test that they run is."""
     _claimed.add(file)

@@ -12,6 +12,7 @@ from nanguard._compat import jaxprs, jits, platforms
 from nanguard._program import build, source_lines
 from nanguard._program.interpreter import evaluate
 from nanguard._program.ir import Program
+from nanguard._program.layers import Layers
 
 CAPTURED_REF = "<captured Ref>"
 
@@ -53,15 +54,19 @@ class Trace:
         return [*self.result_paths, *(self.input_paths[i] for i in self.ref_positions)]
 
     @functools.cached_property
-    def runs_user_code_or_grad(self) -> bool:
-        """Whether the program runs the user's own code, or takes a gradient as training does."""
-
-        def concerns(eqn: JaxprEqn) -> bool:
+    def runs_user_code(self) -> bool:
+        def is_users(eqn: JaxprEqn) -> bool:
             files = (code.co_filename for code, _ in jaxprs.call_frames(eqn))
-            is_users = not all(map(source_lines.is_installed_file, files))
-            return is_users or "transpose" in jaxprs.scopes_and_transforms(eqn)[1]
+            return not all(map(source_lines.is_installed_file, files))
 
-        return holds(self.jaxpr, concerns)
+        return holds(self.jaxpr, is_users)
+
+    @functools.cached_property
+    def runs_user_code_or_grad(self) -> bool:
+        """A program that takes a gradient is training, whoever wrote it."""
+        return self.runs_user_code or holds(
+            self.jaxpr, lambda eqn: "transpose" in jaxprs.scopes_and_transforms(eqn)[1]
+        )
 
     def input_values(self, arguments: Sequence[Any]) -> list[Any]:
         """One for each of `input_paths`: a Ref gives what it holds now."""
@@ -98,6 +103,10 @@ class Trace:
     @functools.cached_property
     def for_replay(self) -> Program:
         return build.for_replay(self.pure_jaxpr, compiled=self.compiled)
+
+    @functools.cached_property
+    def layers(self) -> Layers:
+        return Layers(self.for_replay, self.input_paths)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs, with no effects and no donation."""

@@ -36,7 +36,7 @@ def _render(template: str, report: Report) -> str:
             source=report._exhibits.get("source") or own_line,
             map_size=(len(rows[0]), len(rows)) if rows else None,
             map_runs=_runs(rows),
-            charts=charts.of(report.history, report.onset),
+            charts=charts.of(report.history, report.onset if report.rate is None else None),
         )
     )
 

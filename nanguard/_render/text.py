@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,8 @@ _MARGIN = " " * 11
 _ARRAYS_SHOWN = 3
 _SHARDS_SHOWN = 4
 KINDS = {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}
-_CHOICES = ("select_n", "gather", "dynamic_slice", "dynamic_update_slice", "scatter")
+_CHOICES = {"select_n", "gather", "dynamic_slice", "dynamic_update_slice", "scatter"}
+_CHOICES |= {"max", "min", "reduce_max", "reduce_min", "sort", "top_k"}
 _INFIX = {"add": "+", "add_any": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "rem": "%"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
@@ -26,7 +28,7 @@ def format_report(report: Report) -> str:
     lines = [headline(report), ""]
     has_diverged = report.cause == "divergence"
     if has_diverged:
-        lines += _section("Cause", f"divergence, from step {report.onset}")
+        lines += _section("Cause", f"divergence, from {onset(report)}")
         lines += _section("Hint", report.hint or "")
     if report.verdict in ("assertion", "spike"):
         lines += _section("Values", report.reason or "")
@@ -69,6 +71,10 @@ def headline(report: Report) -> str:
     return f"{kind} in {report.function}{step}{context}"
 
 
+def onset(report: Report) -> str:
+    return f"{'step' if report.rate is None else 'loop iteration'} {report.onset}"
+
+
 def bad_leaves(report: Report) -> str:
     """The headline, and the first few leaves that are bad."""
     leaves = [
@@ -81,7 +87,7 @@ def bad_leaves(report: Report) -> str:
 
 
 def one_line(report: Report) -> str:
-    if report.cause == "divergence":
+    if report.cause == "divergence" and report.rate is None:
         return f"{headline(report)}: the run diverged from step {report.onset}"
     if report.verdict == "spike":
         return f"{headline(report)}: {report.reason}"
@@ -126,7 +132,16 @@ def type_name(array: Any) -> str:
 
 
 def place(file: str | None, line: int | None) -> str:
-    return f"{os.path.basename(file)}:{line}" if file else "an unknown line"
+    if not file:
+        return "an unknown line"
+    return f"{_cell(file) or os.path.basename(file)}:{line}"
+
+
+def _cell(file: str) -> str | None:
+    """A notebook gives each cell a file with a random name."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    kind_and_name = shell.compile.format_code_name(file) if shell else None
+    return f"cell {kind_and_name[1]}" if kind_and_name else None
 
 
 def library_place(frame: Frame) -> str:
@@ -167,6 +182,8 @@ def whereabouts(origin: Origin) -> str:
     text = f"{origin.primitive}, {relation} {place(origin.file, origin.line)}"
     if origin.scope:
         text += f" (scope {origin.scope})"
+    if origin.layer and not origin.scope.startswith(origin.layer):
+        text += f", in {origin.layer}"
     if origin.iterations:
         text += ", loop iteration " + " > ".join(map(str, origin.iterations))
     if origin.grid_index:

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import pytest
 
 import nanguard
+from nanguard._diagnosis import investigate
 from tests.cases import score
 from tests.diagnosis import oracle
-from tests.helpers import marked_by_imports, named
+from tests.helpers import marked_by_imports
 
 pytestmark = pytest.mark.slow
 
@@ -16,13 +17,18 @@ CASES = sorted(set(Path(score.__file__).parent.glob("*.py")) - {Path(score.__fil
 
 
 @pytest.mark.parametrize("path", [*map(marked_by_imports, CASES)], ids=lambda path: path.stem)
-def test_quiet_when_healthy_and_right_and_true_when_not(path, events):
-    case = score.load(path)
+def test_quiet_when_healthy_and_right_and_true_when_not(path, monkeypatch):
+    def diagnose(*args):
+        reports.append((found := real(*args)).report)
+        return found
+
+    case, reports, real = score.load(path), [], investigate.diagnose
+    monkeypatch.setattr(investigate, "diagnose", diagnose)
     assert score.judge(case, score.run_nanguard) == (None, None, None)
     # In a chaotic rollout, two evaluations that round differently share no numbers.
     if case.EXPECT is not None and path.stem != "long_rollout_gradient_explodes":
-        (event,) = named(events, "failure")
-        oracle.check(nanguard.Report.from_dict(event), case.step, *case.bad())
+        (report,) = reports
+        oracle.check(report, case.step, *case.bad())
 
 
 @pytest.mark.parametrize(

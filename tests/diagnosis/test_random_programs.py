@@ -72,7 +72,9 @@ WRAPPERS = [
     "jax.lax.cond(flag, {}, jnp.zeros_like, x)",
 ]
 
-statements = st.tuples(st.sampled_from(HARMLESS + DECOYS), st.sampled_from(WRAPPERS))
+statements = st.tuples(st.sampled_from(HARMLESS + DECOYS), st.sampled_from(WRAPPERS)).filter(
+    lambda pair: not ("ragged_dot" in pair[0] and "vmap" in pair[1])  # JAX has no such rule
+)
 nestings = st.lists(st.sampled_from(WRAPPERS), min_size=1, max_size=2)
 
 

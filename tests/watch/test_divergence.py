@@ -163,20 +163,15 @@ def test_scalars_of_any_type_and_of_pmap_are_kept():
 
 def amplified(x, w):
     with jax.named_scope("deep"):
-        y = jax.lax.scan(lambda y, _: (y * w, None), x, length=10)[0]
-    return y * y
-
-
-def amplified_until_it_overflows(x, w):
-    return jax.lax.scan(lambda y, _: (y * w, None), x, length=30)[0]
+        y = jax.lax.scan(lambda y, _: (y * w, None), x, length=2)[0]
+    return y**10
 
 
 @pytest.mark.parametrize(
     ("fn", "arguments", "first", "said"),
     [
-        (amplified, (2.0, 90.0), (None, "scan", "deep"), "The loop at test_divergence.py"),
-        (amplified_until_it_overflows, (2.0, 90.0), (None, "scan", ""), "took 90 to"),
-        (lambda w, x: w - (w @ x) ** 2, ([1, 1e25], [1, 1]), ("w", None, ""), "grew before this"),
+        (amplified, (2.0, 90.0), (None, "scan", "deep"), "took in nothing above 90"),
+        (lambda w, x: w - (w @ x) ** 2, ([1, 1e25], [1, 1]), ("w", None, ""), "holding 1e+25 at"),
         (lambda x: (jnp.exp(x) + 1) ** 2, ([1, 60],), (None, "exp", ""), "took 60 to 1.142e+26"),
     ],
 )

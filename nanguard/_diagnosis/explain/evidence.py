@@ -19,7 +19,7 @@ from nanguard._diagnosis.origin.birth import Birth, element_of
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._diagnosis.origin.search import Search
 from nanguard._failure import Replay
-from nanguard._program.ir import Branch, Op, Var
+from nanguard._program.ir import Branch, Mapped, Op, Var
 from nanguard._program.trace import Trace
 from nanguard._trouble import Contained
 
@@ -221,6 +221,18 @@ class Evidence:
         feeder = self.lineage.feeder(step, "not zero" if step.element.value else "zero")
         is_logic = step.op.name in ("and", "or", "reduce_and", "reduce_or", "clamp")
         return self._comparison(feeder) if is_logic and feeder else None
+
+    def is_mended_by(self, step: ElementOp, result: np.ndarray) -> bool:
+        """Whether the culprit element is finite if an earlier step gives this result instead."""
+        *context, _ = self.birth.path
+        pinned = {**self.search.pinned, (step.element.context, step.op.outputs[0]): result}
+        if self.search.compiled or any(isinstance(x, Mapped) for x in context):
+            return False
+        with Contained():
+            recall = Recall(dataclasses.replace(self.search, pinned=pinned), None)
+            (again,) = recall.values(tuple(context), [self.op.outputs[self.birth.position]])
+            return bool(np.isfinite(element_of(again, self.birth.index)))
+        return False
 
     def is_zero(self, value: Any) -> bool:
         """Subnormals count, where XLA flushes them."""

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays import naming
-from nanguard._diagnosis.explain import describe
+from nanguard._diagnosis.explain import calls, describe, facts
 from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.facts import Fact, fact
 from nanguard._diagnosis.explain.lineage import Element, ElementOp, End, Lineage
 from nanguard._diagnosis.origin.recall import Recall
+from nanguard._execution.executor import Path
 from nanguard._program.ir import Loop, Op, Var
 from nanguard._render import text
 from nanguard._trouble import Contained
@@ -26,11 +28,15 @@ _OUTLIER = 1000.0  # times the median of its leaf
 
 @dataclasses.dataclass(frozen=True)
 class Growth:
-    """The stages, oldest first, and what they say in words."""
+    """The stages, oldest first, and what they show. `loops` are those that the values left."""
 
     stages: tuple[GrowthStage, ...] = ()
-    sentence: str = ""
-    is_from_outlier: bool = False
+    facts: tuple[Fact, ...] = ()
+    loops: tuple[Path, ...] = ()
+
+    @property
+    def is_from_outlier(self) -> bool:
+        return any(x.kind == "outlier" for x in self.facts)
 
 
 class _Link(NamedTuple):
@@ -55,17 +61,24 @@ def follow(evidence: Evidence) -> Growth:
     if len(shown) > 1 and links[shown[-1]].size == links[shown[-2]].size:
         shown.pop()
     stages = tuple(_stage(evidence, links[i]) for i in shown)
+    loops = tuple((*x.element.context, x.op) for x in links if isinstance(x.op, Loop))
     if start is None:
-        return Growth(stages, f"The values were large already at {_place(links[0])}.")
-    leap = ""
+        sentence = f"The values were large already at {_place(links[0])}."
+        return Growth(stages, (fact("leap", sentence, links[0].op, size=links[0].size),), loops)
+    said = []
+    if stages[0].input is not None and links[0].size >= _large(evidence):
+        said.append(_of_argument(evidence, links[0].element, stages[0].input))
     if leaps[largest[0]] >= max(_LEAST_LEAP, links[0].size if stages[0].input else 0):
-        link, before = links[largest[0]], text.number(sizes[largest[0]])
-        what = "The loop" if isinstance(link.op, Loop) else link.op and link.op.name
-        leap = f"{what} at {_place(link)} took {before} to {text.number(link.size)}."
-    if stages[0].input is None or links[0].size < _large(evidence):
-        return Growth(stages, leap)
-    source, is_outlier = _of_argument(evidence, links[0].element, stages[0].input)
-    return Growth(stages, f"{source} {leap}".strip(), is_outlier)
+        said.append(_of_leap(links[largest[0]], sizes[largest[0]]))
+    return Growth(stages, tuple(said), loops)
+
+
+def _of_leap(link: _Link, before: float) -> Fact:
+    old, new = text.number(before), text.number(link.size)
+    sentence = f"{link.op and link.op.name} at {_place(link)} took {old} to {new}."
+    if isinstance(link.op, Loop):  # the largest thing that went in need not be what it started from
+        sentence = f"The loop at {_place(link)} reached {new}, and took in nothing above {old}."
+    return fact("leap", sentence, link.op, size=link.size)
 
 
 def _walk(evidence: Evidence) -> tuple[list[_Link], float | None]:
@@ -73,10 +86,16 @@ def _walk(evidence: Evidence) -> tuple[list[_Link], float | None]:
     lineage = Lineage(Recall(evidence.search, evidence.birth, _MOST_REPLAYS), evidence.birth)
     links, start = list[_Link](), 0.0
 
+    is_named = calls.name_of(evidence) is not None
+
+    def is_inside(op: Op | None) -> bool:
+        """The hint speaks of the user's call as a whole, so what happens in it is passed over."""
+        return is_named and op is not None and calls.is_in_same_call(op, evidence.op)
+
     def while_large(step: ElementOp) -> list[Element]:
         nonlocal start
         feeder = lineage.largest_into(step)
-        if feeder and abs(feeder.value) >= _large(evidence):
+        if feeder and (abs(feeder.value) >= _large(evidence) or is_inside(step.op)):
             return [feeder]
         start = float(abs(feeder.value)) if feeder else 0.0
         return []
@@ -89,7 +108,8 @@ def _walk(evidence: Evidence) -> tuple[list[_Link], float | None]:
         for found in walk:
             if isinstance(found, End) and not found.is_given:
                 return links[::-1], None
-            links.append(_Link(found.element, None if isinstance(found, End) else found.op))
+            if not is_inside(op := None if isinstance(found, End) else found.op):
+                links.append(_Link(found.element, op))
     return links[::-1], start
 
 
@@ -116,15 +136,15 @@ def _place(link: _Link) -> str:
     return describe.place(link.op or link.element.atom)  # type: ignore[arg-type]
 
 
-def _of_argument(evidence: Evidence, element: Element, path: str) -> tuple[str, bool]:
+def _of_argument(evidence: Evidence, element: Element, path: str) -> Fact:
     """What the argument held, and whether that is an outlier in the data."""
-    index = f" at {list(element.index)}" if element.index else ""
-    fact = f"{path} came in holding {text.number(element.value)}{index}"
-    inputs = list(zip(evidence.trace.input_paths, evidence.search.inputs, strict=True))
+    held = f"{path} came in holding {text.number(element.value)}{facts.at_index(element)}"
+    plain = facts.in_argument(f"{held}.", path, element)
     if naming.prefixes(path)[0] not in evidence.replay.roles.batch:
-        return f"{fact}, so it grew before this call.", False
-    sizes = np.abs(np.asarray(dict(inputs)[path]).astype(np.complex128))
+        return plain
+    sizes = np.abs(np.asarray(dict(evidence.replay.inputs)[path]).astype(np.complex128))
     usual = float(np.median(sizes[np.isfinite(sizes) & (sizes > 0)]))
     if abs(element.value) < _OUTLIER * usual:
-        return f"{fact}.", False
-    return f"{fact}: an outlier, as half of its values are within {text.number(usual)}.", True
+        return plain
+    sentence = f"{held}: an outlier, as half of its values are within {text.number(usual)}."
+    return fact("outlier", sentence, **plain.claims, usual=usual)

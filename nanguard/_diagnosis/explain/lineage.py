@@ -162,6 +162,17 @@ class Lineage:
         *_, end = self.walk(element, through_copies)
         return end if isinstance(end, ElementOp) else None
 
+    def ancestors(self, element: Element) -> Iterator[ElementOp]:
+        """The steps through every operand, nearest first. Of many terms, it takes the largest."""
+
+        def every_operand(step: ElementOp) -> list[Element | None]:
+            if step.op.name == "select_n":
+                return [step.inputs[1 + int(step.inputs[0].value)]]
+            positions = [] if step.op.record.mixes_bits else rules.data_positions(step.op)
+            return [self._feeder(step, "finite", [i], last=False) for i in positions]
+
+        return (step for step in self.walk(element, every_operand) if isinstance(step, ElementOp))
+
     def feeder(self, step: ElementOp, kind: str) -> Element | None:
         """The largest element of a `kind` (see `_is_of_kind`) that feeds the step's own."""
         return self._feeder(step, kind, rules.data_positions(step.op), last=False)

@@ -40,7 +40,7 @@ def _seen_to_make_nan(birth: Birth, holder: Op) -> Op | None:
     for op in (op for program in holder.programs for op in program.walk() if not op.programs):
         taken = {birth.carriers.get(x) for x in op.inputs if isinstance(x, Var)}
         given = set(map(birth.carriers.get, op.outputs))
-        if "nan" in given and "inf" in taken and "nan" not in taken:
+        if "nan" in given and "inf" in taken and "nan" not in taken and not op.record.chooses:
             return op
     return None
 

@@ -1,5 +1,6 @@
 """Finds the integer that wrapped on its way into the operation at fault."""
 
+import itertools
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,26 +9,34 @@ import numpy as np
 from nanguard._arrays.predicates import is_discrete
 from nanguard._compat import jaxprs
 from nanguard._diagnosis.explain.evidence import Evidence
-from nanguard._diagnosis.explain.lineage import ElementOp, kind_of
+from nanguard._diagnosis.explain.lineage import ElementOp
 from nanguard._diagnosis.origin.birth import Birth
-from nanguard._program.ir import Const, Op
+from nanguard._program.ir import Op, Var
 
 
 def birth_behind(evidence: Evidence) -> Birth | None:
-    """A wrap counts if it gave an operand its sign, or made it 0."""
+    """A wrap counts if it gave an operand its sign or made it 0; or if all is well without it."""
     if (failed := evidence.step) is None or not any(map(_can_wrap, evidence.search.program.walk())):
         return None
     if evidence.where() or evidence.is_constant or evidence.op.record.is_extremum:
         return None
-    for operand in failed.inputs or ([evidence.stray_index[0]] if evidence.stray_index else []):
-        if kind_of(operand.value) in ("nan", "inf") or isinstance(operand.atom, Const):
-            continue
-        for step in evidence.lineage.follow(operand).steps:
-            if step.op.record.mixes_bits:
-                break
-            if _can_wrap(step.op) and true_result(step) is not None:
-                return step.as_birth()
+    operands = failed.inputs or ([evidence.stray_index[0]] if evidence.stray_index else [])
+    operands = [x for x in operands if np.isfinite(x.value) and isinstance(x.atom, Var)]
+    for operand in operands:
+        steps = evidence.lineage.follow(operand).steps
+        alike = itertools.takewhile(lambda step: not step.op.record.mixes_bits, steps)
+        if step := next(filter(_has_wrapped, alike), None):
+            return step.as_birth()
+    for operand in operands or filter(None, [evidence.lineage.feeder(failed, "finite")]):
+        step = next(filter(_has_wrapped, evidence.lineage.ancestors(operand)), None)
+        if step and evidence.is_mended_by(step, _clipped(step)):
+            return step.as_birth()
     return None
+
+
+def true_result(step: ElementOp) -> float:
+    """What the step's operands give in wider arithmetic."""
+    return float(_in_floats(step)[step.element.index])
 
 
 def _can_wrap(op: Op) -> bool:
@@ -36,17 +45,27 @@ def _can_wrap(op: Op) -> bool:
     return op.record.wraps and is_integer
 
 
-def true_result(step: ElementOp) -> float | None:
-    """What the step's operands give in wider arithmetic; None if they did not wrap."""
-    index, value = step.element.index, step.element.value
+def _has_wrapped(step: ElementOp) -> bool:
+    if not _can_wrap(step.op):
+        return False
+    true, value = true_result(step), step.element.value
+    is_far = abs(true - value) > 2 ** (jnp.iinfo(step.results[0].dtype).bits - 1)
+    return bool(is_far and np.sign(true) != np.sign(value))
+
+
+def _clipped(step: ElementOp) -> np.ndarray:
+    """The step's result, had it stopped at the ends of its dtype."""
+    (result,), true = step.results, _in_floats(step)
+    ends = jnp.iinfo(result.dtype)
+    low, high = result.dtype.type(ends.min), result.dtype.type(ends.max)
+    return np.where(true < ends.min, low, np.where(true > ends.max, high, result))
+
+
+def _in_floats(step: ElementOp) -> np.ndarray:
     wide: list[Any] = [x.astype(np.float32) for x in step.operands]
-    if step.inputs:
-        wide, index = [np.float32(x.value) for x in step.inputs], ()
     if step.op.name != "convert_element_type":
         types = {
             key: None for key in ("preferred_element_type", "out_dtype") if key in step.op.params
         }
         wide = jaxprs.bind(jaxprs.on_one_device(step.op.eqn), wide, **types)
-    true = float(np.asarray(wide[0])[index])
-    has_wrapped = abs(true - value) > 2 ** (jnp.iinfo(step.results[0].dtype).bits - 1)
-    return true if has_wrapped and np.sign(true) != np.sign(value) else None
+    return np.asarray(wide[0])

@@ -1,4 +1,4 @@
-"""Says where a 0 or a slightly negative number came from, and how that line can be mended."""
+"""Says where a 0 or a slightly negative number came from."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis.explain import captured, describe
+from nanguard._diagnosis.explain import captured, describe, facts, saturation
 from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.facts import Fact, equation, fact
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp
 from nanguard._program.ir import Const, Var
 from nanguard._render import text
@@ -28,7 +29,7 @@ class Story(NamedTuple):
     """
 
     how: str = ""
-    sentence: str = ""
+    facts: tuple[Fact, ...] = ()
     through: tuple[str, ...] = ()
 
 
@@ -39,48 +40,73 @@ def of_zero(evidence: Evidence, position: int) -> Story:
     if "reduce_sum" in chain.names and story.how in _PLAIN:
         other = _of_zero(evidence, evidence.chain(position, last=True))
         story = other if other.how not in _PLAIN else story
+    if story.how in ("", "difference") and (rounded := saturation.behind(evidence, position)):
+        return Story("cancellation", (*story.facts, saturation.as_fact(rounded)), ("",))
     return story
 
 
-def _of_zero(evidence: Evidence, chain: Chain) -> Story:
+def _of_zero(evidence: Evidence, chain: Chain, subject: str = "The 0") -> Story:
     for step in chain.steps:
         if step.op.name in ("add", "max") and step.results[0].dtype == jnp.float16:
             sources = (evidence.lineage.follow(x) for x in step.inputs if x.value == 0)
             if any(map(_is_scalar_constant, sources)):
-                sentence = f"The constant at {describe.place(step.op)} is 0 in float16, as is any "
-                return Story("lost epsilon", f"{sentence}below 3e-8.")
+                sentence = f"""The constant at {describe.place(step.op)} is 0 in float16, as is any
+                    below 3e-8."""
+                return Story("lost epsilon", (fact("constant", sentence, step.op, value=0),))
     total = next((step for step in chain.steps if step.op.name == "reduce_sum"), None)
-    subject = (
-        f"The 0 is a sum of zeros at {describe.place(total.op)}, and one" if total else "The 0"
-    )
-    if chain.given is not None and isinstance(chain.given.atom, Var):
-        return Story("exact", f"{subject} comes from {_argument(evidence, chain.given)}.")
-    if chain.given is not None and isinstance(const := chain.given.atom, Const):
-        if segment := next((step for step in chain.steps if step.op.name == "scatter-add"), None):
-            where = describe.place(segment.op)
-            return Story("exact", f"{subject} is an element that nothing is added to at {where}.")
-        if const.aval.shape:
-            name = captured.name_of(const, evidence.replay.fn)
-            array = f"the captured array {name}" if name else "a captured array"
-            return Story("exact", f"{subject} is in {array}, at {list(chain.given.index)}.")
-        return Story("exact", f"{subject} is a constant at {describe.place(const)}.")
-    if (source := chain.source) is None:
-        return Story()
-    found = f"at {describe.place(source.op)}: {equation(source)}."
+    sums: tuple[Fact, ...] = ()
+    if total is not None:
+        sentence = f"{subject} is a sum of zeros at {describe.place(total.op)}, and"
+        sums, subject = (fact("sum of zeros", sentence, total),), "one"
+    if chain.given is not None:
+        return Story("exact", (*sums, _of_given(evidence, chain, chain.given, subject)))
+    story = Story() if chain.source is None else _of_source(evidence, chain, chain.source, subject)
+    return story._replace(facts=sums + story.facts) if story.facts else story
+
+
+def _of_given(evidence: Evidence, chain: Chain, given: Element, subject: str) -> Fact:
+    if isinstance(const := given.atom, Var):
+        path = evidence.path_of(const)
+        sentence = f"{subject} comes from the argument {path}{facts.at_index(given)}."
+        return facts.in_argument(sentence, path, given)
+    if segment := next((step for step in chain.steps if step.op.name == "scatter-add"), None):
+        where = describe.place(segment.op)
+        return fact(
+            "exact", f"{subject} is an element that nothing is added to at {where}.", segment
+        )
+    if not const.aval.shape:
+        return fact(
+            "constant", f"{subject} is a constant at {describe.place(const)}.", const, value=0
+        )
+    name = captured.name_of(const, evidence.replay.fn)
+    array = f"the captured array {name}" if name else "a captured array"
+    sentence = f"{subject} is in {array}, at {list(given.index)}."
+    return fact("captured", sentence, index=given.index, value=0)
+
+
+def _of_source(evidence: Evidence, chain: Chain, source: ElementOp, subject: str) -> Story:
+    found = f"{describe.place(source.op)}: {equation(source)}."
     values = [x.value for x in source.inputs]
     if not is_inexact(source.results[0]):
-        return Story("exact", f"{subject} is exact, from {found[3:]}")
+        return Story("exact", (fact("exact", f"{subject} is exact, from {found}", source),))
     if source.op.record.underflows and np.isfinite(values).all():
         through = ("cdf",) if _is_in_cdf(source) else tuple(chain.names)
-        return Story("underflow", f"{subject} is an underflow {found}", through)
-    if source.op.name in ("add", "sub"):
-        sentence = f"{subject} is a cancellation {found}"
-        if (rounded := _rounded_off(evidence, source)) is None:
-            return Story("difference", sentence)
-        step, function = rounded
-        sentence += f" The difference was rounded away at {describe.place(step.op)}"
-        return Story("cancellation", f"{sentence}: {equation(step)}.", (function,))
-    return Story("", f"{subject} arises {found}")
+        said = fact("underflow", f"{subject} is an underflow at {found}", source)
+        return Story("underflow", (said,), through)
+    if source.op.name not in ("add", "sub"):
+        return Story("", (fact("exact", f"{subject} arises at {found}", source),))
+    if not any(values):
+        said = fact("exact", f"{subject} arises at {found}", source)
+        earlier = evidence.lineage.follow(source.inputs[0])
+        first = Story() if subject == "The first" else _of_zero(evidence, earlier, "The first")
+        return Story("difference", (said, *first.facts))
+    if (rounded := _rounded_off(evidence, source)) is None:
+        said = fact("difference", f"{subject} is a difference of equal numbers at {found}", source)
+        return Story("difference", (said,))
+    step, function = rounded
+    said = fact("difference", f"{subject} is a cancellation at {found}", source)
+    lost = f"The difference was rounded away at {describe.place(step.op)}: {equation(step)}."
+    return Story("cancellation", (said, fact("rounded", lost, step)), (function,))
 
 
 def _is_in_cdf(step: ElementOp) -> bool:
@@ -122,29 +148,15 @@ def of_negative(evidence: Evidence, position: int) -> Story:
         share = abs(step.element.value) / max(abs(x.value) for x in step.inputs)
         found = f"at {describe.place(step.op)}: {equation(step)}."
         if share <= min(float(jnp.finfo(step.results[0].dtype).eps) * _ROUNDING_ERRORS, 0.02):
-            return Story("cancellation", f"It is within rounding of 0, from a cancellation {found}")
+            sentence = f"It is within rounding of 0, from a cancellation {found}"
+            return Story("cancellation", (fact("difference", sentence, step),))
         if share < 0.5:
-            return Story("difference", f"It turns negative {found}")
-    if chain.given is not None and isinstance(chain.given.atom, Var):
-        value = text.number(chain.given.value)
-        return Story("exact", f"Its sign comes from {_argument(evidence, chain.given)}, {value}.")
-    if chain.source is not None:
-        found = f"{describe.place(chain.source.op)}: {equation(chain.source)}"
-        return Story("exact", f"It turns negative at {found}.")
+            return Story("difference", (fact("negative", f"It turns negative {found}", step),))
+    if (given := chain.given) is not None and isinstance(given.atom, Var):
+        path, value = evidence.path_of(given.atom), text.number(given.value)
+        sentence = f"Its sign comes from the argument {path}{facts.at_index(given)}, {value}."
+        return Story("exact", (facts.in_argument(sentence, path, given),))
+    if (source := chain.source) is not None:
+        sentence = f"It turns negative at {describe.place(source.op)}: {equation(source)}."
+        return Story("exact", (fact("negative", sentence, source),))
     return Story()
-
-
-def _argument(evidence: Evidence, element: Element) -> str:
-    assert isinstance(element.atom, Var)
-    index = f" at {list(element.index)}" if element.index else ""
-    return f"the argument {evidence.path_of(element.atom)}{index}"
-
-
-def equation(step: ElementOp) -> str:
-    values = [x.value for x in step.inputs]
-    shown = list(map(text.number, values))
-    if len(set(shown)) < len(set(values)):  # they differ in a digit that would not be shown
-        shown = [f"{value:.9g}" for value in values]
-    operands = shown or list(map(text.type_name, step.operands))
-    call = text.application(step.op.name, operands, infix=bool(shown))
-    return f"{call} = {text.number(step.element.value)}"
