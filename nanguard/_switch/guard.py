@@ -2,20 +2,24 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
 from nanguard._errors import CannotReplay
 from nanguard._failure import Failure, Outcome, Past
 from nanguard._options import Options
-from nanguard._program.trace import Trace
+from nanguard._program.ir import is_check
+from nanguard._program.trace import Trace, holds
 from nanguard._roles import Roles
 from nanguard._runners import fitting
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._runners.fused_call import FusedCall
 from nanguard._runners.unmatched import UnmatchedGlobs
 from nanguard._runs.recovery import Recovery
+from nanguard._switch import owners
 from nanguard._switch.inferred_options import OptionInference
+from nanguard._switch.library_nans import LibraryNans
 from nanguard._trouble import Contained
 from nanguard._watch import guard
 
@@ -27,7 +31,7 @@ class OnlyAHelper(Exception):
 
 
 def _refuse_helpers(trace: Trace) -> None:
-    if not trace.runs_user_code_or_grad:
+    if not (trace.runs_user_code_or_grad or holds(trace.jaxpr, is_check)):
         raise OnlyAHelper
 
 
@@ -44,7 +48,8 @@ class SwitchGuard(guard.Guard):
     ) -> None:
         vet = _refuse_helpers if in_library else None
         super().__init__(fn, dataclasses.replace(options, vet=vet))
-        self._in_library, self._inference = in_library, OptionInference()
+        self._in_library, self._inference = in_library, OptionInference(in_library=in_library)
+        self._nans = LibraryNans()
         self._unmatched = unmatched
 
     def for_function(self, fn: Callable[..., Any]) -> Self:
@@ -84,9 +89,10 @@ class SwitchGuard(guard.Guard):
     def _failure_of(self, call: Call) -> Failure | None:
         if (failure := call.failure()) is None or failure.spike:
             return failure
-        with Contained():
-            if self._in_library and not call.trace(failure.recover).runs_user_code_or_grad:
-                return None
+        if self._in_library and self._is_librarys_business(call, failure):
+            self._nans.note(call, failure, self.options)
+            return None
+        guard.started.add(self.options.name)
         options = fitting.fitted(self.options, call.roles)
         remaining, learnt = self._inference.review(failure, call, options)
         if learnt is not options:
@@ -95,6 +101,11 @@ class SwitchGuard(guard.Guard):
             self._runners.clear()
             self._signatures.clear()
         return remaining
+
+    def _is_librarys_business(self, call: Call, failure: Failure) -> bool:
+        with Contained():
+            return not call.trace(failure.recover).runs_user_code_or_grad
+        return False
 
     def _look_back(self, recovering: Recovery) -> Past:
         may_have_state = self._inference.state_detector.is_possible
@@ -107,3 +118,14 @@ class SwitchGuard(guard.Guard):
             reason = "no result has come back as an argument, so the function has no state"
             raise CannotReplay(reason)
         return super()._restore(call, recovering, newest)
+
+
+class LibraryGradGuard(SwitchGuard):
+    """For a derivative that a library takes with no jit around it, as many do at their start."""
+
+    def _is_librarys_business(self, call: Call, failure: Failure) -> bool:
+        if owners.a_library_tests_for_nan(sys._getframe()):
+            return True
+        with Contained():
+            return not call.trace(failure.recover).runs_user_code
+        return False

@@ -1,7 +1,6 @@
 """Under the switch nobody can pass `allow_inf`, `ignore` or `state`, so the guard learns them."""
 
 import dataclasses
-import sys
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -16,6 +15,7 @@ from nanguard._options import Options
 from nanguard._program import source_lines
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._trouble import Contained
+from nanguard.report import Origin
 
 _CALLS_TO_DECIDE = 2
 _MOST_CALLS = 16
@@ -24,8 +24,8 @@ _MOST_CALLS = 16
 class OptionInference:
     """What one guard has seen of its function's calls."""
 
-    def __init__(self) -> None:
-        self.state_detector = StateDetector()
+    def __init__(self, *, in_library: bool) -> None:
+        self.state_detector, self._in_library = StateDetector(), in_library
         self._rejections: Rejections | None = None
         self._were_finite: set[str] = set()
         self._last_finite: LeafTypes = ()
@@ -46,6 +46,8 @@ class OptionInference:
         if not any(array.nan for array in failure.arrays):
             failure = failure.recounted()
         learnt = self._rejections.ignored(options, failure) if self._rejections else options
+        if learnt is options and self._in_library:
+            learnt = _without_placeholders(options, failure)
         if learnt is options:
             learnt = _with_inf_on_purpose(options, failure, self._were_finite)
         checked = (x for x in failure.arrays if not naming.matches(x.path, learnt.ignore))
@@ -62,22 +64,72 @@ class OptionInference:
 def _with_inf_on_purpose(
     options: Options, failure: Failure, were_finite: Collection[str]
 ) -> Options:
-    """The options, with Inf allowed in the bad leaves where no arithmetic made it.
-
-    Not in one that was finite before: libraries write Inf to mean "failed".
-    """
+    """The options, with Inf allowed in the bad leaves where it is meant."""
     legal: list[str] = []
     for array in filter(options.selection.is_violated_by, failure.arrays):
-        if not (array.nan or array.path in were_finite):
-            legal += (paths := investigate.inf_on_purpose(failure, array, options))
-            if not paths:
+        if not array.nan:
+            alone = dataclasses.replace(failure, arrays=(array,))
+            legal += (paths := _meant_inf(alone, options, was_finite=array.path in were_finite))
+            if not paths and array.path not in were_finite:
                 break
     if not legal or options.allow_inf is True:
         return options
-    message = f"{', '.join(legal[:3])} of {options.name} holds an Inf that no arithmetic made. "
+    message = f"{', '.join(legal[:3])} of {options.name} holds an Inf that seems to be meant. "
     message += "It is screened for NaN only from now on."
     options.emit("nanguard.warning", message, step=failure.step, kind="inf_allowed", leaves=legal)
     return dataclasses.replace(options, allow_inf=(*(options.allow_inf or ()), *legal))
+
+
+def _meant_inf(failure: Failure, options: Options, *, was_finite: bool) -> list[str]:
+    """If one array's Inf is meant: its path, and that of the argument which it came from.
+
+    A written Inf is, unless the leaf was finite before: libraries write Inf to mean "failed". And
+    so is the log that a library takes of a weight which is exactly 0.
+    """
+    (array,) = failure.arrays
+    if was_finite and (array.posinf or not array.shape):
+        return []
+    found = investigate.look_into(failure, options, only_origin=True)
+    origin = found.origin or Origin()
+    if found.is_given:
+        is_meant = not (was_finite or found.is_computed_loss(array))
+    else:
+        in_library = origin.inside and not source_lines.is_jax_file(origin.inside.file)
+        is_log = bool(in_library and origin.primitive == "log")
+        is_meant = is_log and investigate.look_into(failure, options).could_be_meant
+    return [array.path, *filter(None, [origin.input])] if is_meant else []
+
+
+def _without_placeholders(options: Options, failure: Failure) -> Options:
+    """The options without the bad leaves, if a library only hands back a NaN that it was given.
+
+    NumPyro, for one, fills its buffer of draws from the starting point, and then overwrites it.
+    """
+    paths = [array.path for array in failure.arrays]
+    with Contained():
+        if not any(x.nan for x in failure.arrays) or options.selection.passes(
+            failure.recover().inputs
+        ):
+            return options
+        for array in failure.arrays:
+            alone = dataclasses.replace(failure, arrays=(array,))
+            found = investigate.look_into(alone, options, only_origin=True)
+            if not (found.verdict == "input" and found.is_copied):
+                return options
+        return _unchecked(options, failure, paths, "an argument, and only passes it on")
+    return options
+
+
+def _unchecked(options: Options, failure: Failure, paths: list[str], source: str) -> Options:
+    message = f"{', '.join(paths[:3])} of {options.name} holds NaN or Inf from {source}. "
+    message += "It is not checked from now on."
+    options.emit("nanguard.warning", message, step=failure.step, kind="unchecked", leaves=paths)
+    return dataclasses.replace(options, ignore=(*options.ignore, *paths))
+
+
+def _is_overflow_in_gradient(failure: Failure, options: Options) -> bool:
+    found = investigate.look_into(failure, options)
+    return bool(found.cause == "overflow" and found.origin and found.origin.phase == "backward")
 
 
 class Rejections:
@@ -98,28 +150,18 @@ class Rejections:
     def _is_info(self, node: object) -> bool:
         cls = type(node)
         self._has_loss_scale |= naming.says_loss_scale(cls.__name__)
-        file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-        return cls.__name__.endswith("Info") and source_lines.is_installed_file(file)
+        return cls.__name__.endswith("Info") and source_lines.is_librarys_class(cls)
 
     def ignored(self, options: Options, failure: Failure) -> Options:
         """The options without those leaves, if they are the only bad ones."""
         paths = [array.path for array in failure.arrays]
         are_metrics = all(not (a.shape or naming.says_loss(a.path)) for a in failure.arrays)
         if paths and all(naming.matches(path, self._infos) for path in paths):
-            paths, what = self._infos, "a proposal that was rejected"
-        elif (
-            paths
-            and are_metrics
-            and self._has_loss_scale
-            and investigate.is_overflow_in_gradient(failure, options)
-        ):
-            what = "a step that the loss scale skipped"
-        else:
-            return options
-        message = f"{', '.join(paths[:3])} of {options.name} holds NaN or Inf from {what}. "
-        message += "It is not checked from now on."
-        options.emit("nanguard.warning", message, step=failure.step, kind="unchecked", leaves=paths)
-        return dataclasses.replace(options, ignore=(*options.ignore, *paths))
+            return _unchecked(options, failure, self._infos, "a proposal that was rejected")
+        may_be_skipped = paths and are_metrics and self._has_loss_scale
+        if may_be_skipped and _is_overflow_in_gradient(failure, options):
+            return _unchecked(options, failure, paths, "a step that the loss scale skipped")
+        return options
 
 
 class StateDetector:

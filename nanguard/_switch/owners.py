@@ -26,3 +26,15 @@ def caller(frame: FrameType, acts_for_its_caller: Callable[[str], bool]) -> Fram
     while frame.f_back and acts_for_its_caller(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return frame
+
+
+def a_library_tests_for_nan(frame: FrameType | None) -> bool:
+    """Whether a library's code that is running for the user asks if a value is finite.
+
+    It is then ready for a bad one, as NumPyro is when it draws starting points until one works.
+    """
+    while frame and (owner := owner_of(frame.f_code.co_filename)) != "user":
+        if owner == "library" and not {"isfinite", "isnan"}.isdisjoint(frame.f_code.co_names):
+            return True
+        frame = frame.f_back
+    return False

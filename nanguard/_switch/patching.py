@@ -14,12 +14,14 @@ import jax
 from nanguard import _frameworks, _options, _settings
 from nanguard._arrays import naming
 from nanguard._compat import jits
+from nanguard._diagnosis import homes
 from nanguard._errors import UsageError
 from nanguard._inline import enclosure, pending
 from nanguard._program import capture, source_lines
 from nanguard._runners.precompiled import Precompiled
 from nanguard._switch import transforms
 from nanguard._switch.guard import OnlyAHelper, SwitchGuard
+from nanguard._switch.library_nans import HelperGuard
 from nanguard._switch.owners import Owner, caller, owner_of
 from nanguard._switch.setup import Setup
 from nanguard._trouble import hide_frames
@@ -27,7 +29,7 @@ from nanguard._watch import api, guard
 from nanguard._watch.wrapper import Watched, Wrapper
 
 _setup: Setup | None = None
-unguarded: set[str] = set()  # the names of libraries' jits that ran at top level, and were let be
+unguarded: set[str] = set()  # the names of libraries' jits that could only warn
 _replaced: list[tuple[dict[str, Any], str, Any, Any]] = []  # namespace, name, old and new value
 
 
@@ -80,6 +82,8 @@ def _apply(setup: Setup | None) -> None:
     global _setup
     _setup = setup
     transforms.guards.clear()
+    if setup is None:
+        homes.forget()
     atexit.unregister(_say_what_is_unguarded)
     if setup is not None:
         atexit.register(_say_what_is_unguarded)
@@ -175,12 +179,15 @@ class _Switched(Wrapper):
         try:
             if _setup is not None and _setup is not self._setup:
                 self._follow(_setup)
+            if type(self._guard) is HelperGuard and self._guard.nans.are_usual:
+                self._guard = None
             if self._guard is not None and _is_on():
                 try:
                     return self._guard(args, kwargs)
                 except OnlyAHelper:
                     unguarded.add(self._guard.options.name)
-                    self._guard = None
+                    self._guard = HelperGuard(self._guard.fn, self._guard.options)
+                return self._guard(args, kwargs)
             return self.__nanguard_bare__(*args, **kwargs)
         except BaseException as error:
             hide_frames(error)
@@ -213,7 +220,7 @@ def what_ran_unguarded() -> str:
     idle = "" if guard.started else "nanguard was on, but nothing was guarded. "
     if left := sorted(unguarded - guard.started):
         return (
-            f"{idle}These jitted functions of libraries ran unguarded, as they run none of your "
+            f"{idle}These jitted functions of libraries could only warn, as they run none of your "
             f"code and take no gradient: {', '.join(left)}. To guard them too, set "
             f'NANGUARD_ONLY="{",".join(sorted(guard.started) + left)}".'
         )

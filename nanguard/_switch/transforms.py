@@ -1,4 +1,4 @@
-"""Under the switch: `scan`, `grad`, `vmap` and their kin, where the user calls them with no jit."""
+"""Under the switch: `scan`, `grad`, `vmap` and their kin, where they are called with no jit."""
 
 import dataclasses
 import functools
@@ -15,8 +15,8 @@ from jax import lax
 from nanguard import _frameworks
 from nanguard._arrays import naming
 from nanguard._errors import Inputs
-from nanguard._switch.guard import SwitchGuard
-from nanguard._switch.owners import caller, owner_of
+from nanguard._switch.guard import LibraryGradGuard, SwitchGuard
+from nanguard._switch.owners import Owner, caller, owner_of
 from nanguard._switch.setup import Setup
 from nanguard._trouble import hides_frames
 
@@ -61,7 +61,7 @@ def _caller(real: Any, setup_for: SetupFor) -> Callable[..., Any]:
             return real(*args, **kwargs)
         names = " or ".join(map(naming.name_of, bodies[:_FUNCTIONS_NAMED]))
         name, key = f"{real.__name__}({names})", _key(frame, bodies)
-        return _call(real, (name, key), setup_for(name), (args, kwargs), owner == "library")
+        return _call(real, (name, key), setup_for(name), (args, kwargs), owner, SwitchGuard)
 
     return call
 
@@ -82,15 +82,17 @@ def _transform(real: Any, setup_for: SetupFor) -> Callable[..., Any]:
     def transform(*args: Any, **kwargs: Any) -> Any:
         bare = real(*args, **kwargs)
         frame = caller(sys._getframe(1), _frameworks.transforms_for_its_caller)
-        if owner_of(frame.f_code.co_filename) != "user":
+        owner = owner_of(frame.f_code.co_filename)
+        if owner == "jax" or (owner == "library" and real.__name__ == "vmap"):
             return bare
+        make = LibraryGradGuard if owner == "library" else SwitchGuard
         name = f"{real.__name__}({naming.name_of(args[0] if args else bare)})"
         key = _key(frame, args[:1] or [bare])
 
         @hides_frames
         @functools.wraps(bare)
         def transformed(*args: Any, **kwargs: Any) -> Any:
-            return _call(bare, (name, key), setup_for(name), (args, kwargs), False)
+            return _call(bare, (name, key), setup_for(name), (args, kwargs), owner, make)
 
         return transformed
 
@@ -98,7 +100,12 @@ def _transform(real: Any, setup_for: SetupFor) -> Callable[..., Any]:
 
 
 def _call(
-    fn: Any, key: tuple[str, Hashable], setup: Setup | None, arguments: Inputs, in_library: bool
+    fn: Any,
+    key: tuple[str, Hashable],
+    setup: Setup | None,
+    arguments: Inputs,
+    owner: Owner,
+    make: type[SwitchGuard],
 ) -> Any:
     args, kwargs = arguments
     if setup is None:
@@ -109,7 +116,7 @@ def _call(
         changes: Any = {"keep_inputs": False, "lag": 0, "at": (), "history": 0, "state": None}
         changes |= {"keep_stable": False, "on_error": on_error, "name": key[0]}
         options = dataclasses.replace(setup.options, **changes)
-        guards[key] = SwitchGuard(fn, options, setup.unmatched, in_library=in_library)
+        guards[key] = make(fn, options, setup.unmatched, in_library=owner == "library")
     guard = guards[key].for_function(fn)
     try:
         return guard(args, kwargs)

@@ -51,8 +51,9 @@ class Policy:
         if outcome.action == "raise":
             self._raise(case)
         # Each spike has rows of its own, and looking for them costs little.
-        is_new_spike = failure.spike is not None and self.last_report is None
-        if is_new_spike or not (fault := self.repeats.known(failure, options)):
+        had_ended = self.last_report is None
+        is_new_spike = failure.spike is not None and had_ended
+        if is_new_spike or not (fault := self.repeats.known(failure, options, had_ended=had_ended)):
             report, operands, was_interrupted, _ = self._diagnose(case)
             self._log(case, report, operands)
             if was_interrupted:

@@ -13,6 +13,7 @@ from nanguard.report import Report
 _MOST_DIAGNOSES = 8
 _MOST_STEPS_LISTED = 100
 _LONGEST_SILENCE = 60.0  # seconds
+_WRITTEN = ("bad_constant", "library_gave_up")
 
 
 @dataclasses.dataclass(eq=False)
@@ -51,15 +52,24 @@ class Repeats:
 
     def __init__(self) -> None:
         self._faults: dict[Hashable, Fault] = {}
+        self._diagnoses = 0
 
-    def known(self, failure: Failure, options: Options) -> Fault | None:
-        """The fault to count this failure under, or None if it should be diagnosed."""
-        if _symptoms(failure) in self._faults or len(self._faults) < _MOST_DIAGNOSES:
-            return self._faults.get(_symptoms(failure))
+    def known(self, failure: Failure, options: Options, *, had_ended: bool) -> Fault | None:
+        """The fault to count this failure under, or None if it should be diagnosed.
+
+        A written NaN or Inf is code's way to say "failed", and must not hide an overflow in the
+        same leaf. So if it `had_ended`, with a healthy call, it is diagnosed again.
+        """
+        fault = self._faults.get(_symptoms(failure))
+        if self._diagnoses < _MOST_DIAGNOSES:
+            return None if fault and had_ended and fault.cause in _WRITTEN else fault
+        if fault:
+            return fault
         reason = f"{_MOST_DIAGNOSES} faults have been diagnosed in this run; the rest are counted"
         return self._faults.setdefault(None, Fault(options, None, reason, total=0))
 
     def add(self, failure: Failure, report: Report, options: Options) -> None:
+        self._diagnoses += 1
         earlier = text.one_line(report)
         reason = f"it has the symptoms of an earlier failure, so was not replayed ({earlier})"
         self._faults[_symptoms(failure)] = Fault(options, report.step, reason, report.cause)

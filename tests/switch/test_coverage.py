@@ -37,6 +37,26 @@ def repeat(fn, x):
 def own_loop(x):
     return repeat(jnp.log, x)
 
+def start(fn, x):
+    return grad(fn)(x)
+
+def try_starts(fn, points):
+    return next(x for x in points if jnp.isfinite(grad(fn)(x)).all())
+
+def own_slope(x):
+    return grad(lambda x: jnp.sqrt(x).sum())(x)
+
+@partial(jit, donate_argnums=0)
+def scaled(x):
+    return x * 2
+
+@partial(jit, static_argnums=0)
+def record(fn, x, buffer, i):
+    return fn(x), buffer.at[i].set(x)
+
+def potentials(weights):
+    return jnp.log(weights) + 1
+
 def propose(x, offset):
     energy = jnp.log(x + offset).sum()
     return jnp.where(jnp.isnan(energy), x, x + 1), StepInfo(energy)
@@ -72,6 +92,88 @@ def test_a_librarys_own_helper_is_let_be_and_listed_with_a_setting_that_works(li
     monkeypatch.setenv("NANGUARD_ONLY", said.partition("NANGUARD_ONLY=")[2].removesuffix("."))
     nanguard.enable()
     assert failure(library.helper, BAD).report.origin.primitive == "log"
+
+
+def library_nans(events):
+    return [event for event in named(events, "warning") if event["kind"] == "library_nan"]
+
+
+@pytest.mark.parametrize("name", ["helper", "own_loop", "own_slope"])
+def test_a_nan_that_a_librarys_own_function_makes_gets_one_warning(library, name, events):
+    call = getattr(library, name)
+    call(GOOD), call(GOOD * np.nan)
+    assert not library_nans(events)
+    for _ in range(20):
+        assert np.isnan(call(BAD)).any()
+    (warning,) = library_nans(events)
+    assert nanguard.Report.from_dict(warning).cause == "outside_domain"
+    assert not named(events, "failure") + named(events, "started")
+
+
+def test_a_librarys_inf_gets_no_warning(library, events):
+    assert np.isinf(library.helper(0 * GOOD)).all()
+    assert not named(events, "warning")
+
+
+@pytest.mark.parametrize("way", [lambda x: x, np.asarray, "scaled"], ids=["same", "copy", "chain"])
+@pytest.mark.parametrize("donated", [(), (0,)], ids=["kept", "donated"])
+def test_a_bad_argument_is_led_back_to_the_library_that_made_it(library, way, donated):
+    library.helper(-GOOD)  # an earlier one takes the warning
+    made = library.helper(jnp.asarray(BAD))
+    given = (getattr(library, way) if way == "scaled" else way)(made)
+    report = failure(jax.jit(lambda x: x + 1, donate_argnums=donated), given).report
+    assert (report.cause, report.origin.values) == ("outside_domain", (-3.0,)), str(report)
+    assert "x came from an earlier call of" in report.hint
+
+
+def test_another_nan_is_not_said_to_be_the_librarys(library):
+    made = library.helper(-1.0)
+    report = failure(jax.jit(lambda x: x + 1), made * 0).report
+    assert (report.cause, report.origin.input) == ("bad_input", "x")
+    assert "may descend from the NaN that helper returned" in report.hint
+
+
+def test_a_data_loader_is_not_named_for_a_librarys_state(library):
+    step, nan = jax.jit(lambda x: jax.tree.leaves(x)[0].sum()), jnp.asarray(GOOD * np.nan)
+    assert "perhaps the data loader" in failure(step, nan).report.hint
+    assert "loader" not in failure(step, library.StepInfo(nan)).report.hint
+
+
+def root(x):
+    return jnp.sqrt(x).sum()  # culprit
+
+
+def test_a_librarys_grad_of_the_users_code_is_guarded_unless_it_tests_the_result(library, events):
+    assert_blames_culprit(failure(library.start, root, 0 * GOOD).report)
+    assert library.try_starts(root, [BAD, GOOD]) is GOOD
+    assert len(library_nans(events)) == 1
+
+
+def test_a_nan_that_a_library_is_given_and_only_hands_back_is_no_failure(library, events):
+    library.record(logarithm, 1.0, GOOD * np.nan, 0)
+    assert [event["leaves"] for event in named(events, "warning")] == [["return[1]"]]
+    assert_blames_culprit(failure(library.record, logarithm, -1.0, GOOD * np.nan, 1).report)
+
+
+def test_a_library_may_take_the_log_of_a_weight_that_is_zero(library):
+    solve = jax.jit(lambda weights: library.potentials(weights))
+    solve(GOOD)
+    assert solve(GOOD - 1)[0] == -np.inf
+    assert failure(solve, BAD).report.cause == "outside_domain"
+
+
+def test_a_run_that_was_stopped_is_not_said_to_have_been_unguarded(library):
+    failure(library.repeat, logarithm, BAD)
+    assert "nothing was guarded" not in patching.what_ran_unguarded()
+
+
+def test_a_loss_of_inf_is_not_meant_and_does_not_hide_an_overflow():
+    reports = []
+    nanguard.enable(on_error=reports.append)
+    loss = jax.jit(lambda x, n: (jnp.where(jnp.arange(4) < n, x, jnp.inf) ** 2).mean())
+    loss(GOOD, 2), loss(GOOD, 4), loss(GOOD * 1e30, 4)
+    assert [report.cause for report in reports] == ["bad_constant", "overflow"]
+    assert "ALLOW_INF" not in reports[0].hint
 
 
 def test_a_rejected_proposal_is_no_failure_and_a_bad_state_is(library, events):
