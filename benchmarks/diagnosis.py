@@ -6,15 +6,14 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import nanguard
-
-Case = tuple[Callable[..., Any], tuple[Any, ...]]
+from benchmarks import structures
+from benchmarks.structures import Case
 
 
 def _distilgpt2() -> Case:
@@ -68,6 +67,11 @@ CASES: dict[str, Callable[[], Case]] = {
     "120 layers": lambda: _layers(120),
     "scan of 10,000": lambda: _scan(10_000),
     "scan of 100,000": lambda: _scan(100_000),
+    "simulator under pmap": structures.reinforcement,
+    "schedule that fails compiled": structures.schedule,
+    "sampler": structures.sampler,
+    "Gaussian process fit": structures.fit,
+    "scanned layers": structures.scanned_layers,
 }
 
 
