@@ -94,8 +94,8 @@ def _meant_inf(failure: Failure, options: Options, *, was_finite: bool) -> list[
     if found.is_given:
         is_meant = not (was_finite or found.is_computed_loss(array))
     else:
-        in_library = origin.inside and not source_lines.is_jax_file(origin.inside.file)
-        is_log = bool(in_library and origin.primitive == "log")
+        files = [x.file for x in origin.stack if not source_lines.is_jax_file(x.file)]
+        is_log = origin.primitive == "log" and any(map(source_lines.is_installed_file, files[-1:]))
         is_meant = is_log and investigate.look_into(failure, options).could_be_meant
     return [array.path, *filter(None, [origin.input])] if is_meant else []
 

@@ -156,7 +156,7 @@ def test_a_nan_that_a_library_is_given_and_only_hands_back_is_no_failure(library
 
 
 def test_a_library_may_take_the_log_of_a_weight_that_is_zero(library):
-    solve = jax.jit(lambda weights: library.potentials(weights))
+    solve = jax.jit(library.potentials)
     solve(GOOD)
     assert solve(GOOD - 1)[0] == -np.inf
     assert failure(solve, BAD).report.cause == "outside_domain"
