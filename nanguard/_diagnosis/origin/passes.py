@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _WHILE_LABELS = 1 << 20  # a compiled pass cannot wait to see how long a `while` runs
 _SECOND_KIND = 1 << 27  # added to the labels of elements whose kind, NaN or Inf, ranks second
+_SMALL_CARRY = 1 << 20  # elements
 _ARRAYS = "the focus's operands and results"  # a key among the notes
 
 
@@ -189,6 +190,12 @@ class Pass(op_by_op.TaggingExecutor):
         if is_aside and self.search.may_skim(op) and inner_loops.is_worth_compiling(op, self.path):
             return inner_loops.results(self, op, inputs) or super().loop(op, inputs)
         return super().loop(op, inputs)
+
+    def open_iteration(self, op: Loop, inputs: list[Tagged], progress: Progress) -> Progress:
+        is_small = sum(x.value.size for x in progress.carry) <= _SMALL_CARRY
+        if is_small and (done := int(progress.done)) == self.arm_or_iteration_in_focus(op):
+            self.search.carries[*self.path, op, done] = progress.carry
+        return super().open_iteration(op, inputs, progress)
 
     def fast_forward(
         self, op: Loop, inputs: list[Tagged], progress: Progress, stop: int

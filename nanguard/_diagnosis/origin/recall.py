@@ -4,13 +4,15 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from nanguard._diagnosis.origin import rules
 from nanguard._diagnosis.origin.birth import Birth
 from nanguard._diagnosis.origin.passes import Pass
 from nanguard._diagnosis.origin.search import Search
 from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Finished, Path
-from nanguard._program.interpreter import Tagged
+from nanguard._program.interpreter import Progress, Tagged
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
 _MOST_PASSES = 6
@@ -91,6 +93,12 @@ class _Keeping(Pass):
 
     def is_decided(self, next_op: Op) -> bool:
         return False
+
+    def start(self, op: Loop, inputs: list[Tagged]) -> Progress:
+        """The pass ends inside the iteration in focus, so nobody misses the rows before it."""
+        progress, done = super().start(op, inputs), self.arm_or_iteration_in_focus(op)
+        carry = self.search.carries.get((*self.path, op, done)) if self.eager else None
+        return progress if carry is None else Progress(np.int32(done), carry, progress.stacked)
 
     def observe(self, var: Var, x: Tagged) -> Tagged:
         x = super().observe(var, x)

@@ -17,6 +17,7 @@ from nanguard._diagnosis.origin.passes import Blocks, Pass
 from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._errors import CannotReplay
 from nanguard._execution.executor import Path, Session
+from nanguard._program.interpreter import Tagged
 from nanguard._program.ir import Loop, Mapped, Op, Program, Var
 
 _MOST_BLOCKS = 1 << 27
@@ -41,6 +42,8 @@ class Search:
         skims: Whether long loops may run without tags, where nothing happens in them.
         pinned: Values to use in place of those that the program computes, by context and variable.
         focus: How far the search has come, if it is cut short.
+        carries: What went into the iterations that have been in focus, so that `Recall` can start
+            there. Only small ones are kept.
     """
 
     program: Program
@@ -61,6 +64,7 @@ class Search:
         self.focus: Path = ()
         self.reached_target = False
         self.has_skimmed = False
+        self.carries: dict[Path, list[Tagged]] = {}
 
     def asking(self, **changes: Any) -> "Search":
         """The same search with another question."""
