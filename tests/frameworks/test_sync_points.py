@@ -78,3 +78,21 @@ def test_a_late_failure_fails_its_own_cell(tmp_path):
     outputs = done.stdout.split("succeeded: ")
     assert [text.split()[0] for text in outputs[1:]] == ["True", "False", "True"]
     assert ("NaN in log at step 1" in outputs[1], done.returncode) == (True, 0)
+
+
+def test_a_report_names_the_cell(tmp_path):
+    program = script(
+        tmp_path,
+        """
+        from IPython.core.interactiveshell import InteractiveShell
+
+        cells = [
+            "import jax, nanguard",
+            "def step(x):\\n    return jax.numpy.log(x - 2)",
+            "print(nanguard.diagnose(jax.jit(step), 1.0))",
+        ]
+        for cell in cells:
+            InteractiveShell.instance().run_cell(cell, store_history=True)
+        """,
+    )
+    assert "log, at cell In[2]:2" in run(program, IPYTHONDIR=tmp_path).stdout
