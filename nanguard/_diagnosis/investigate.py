@@ -255,10 +255,12 @@ class _Investigation:
         if not (isinstance(alarm, Op) and alarm.is_alarm):
             return found
         # A solver takes NaN for a step that was too long, and gives up when it has counted enough.
+        needed = {var for op in program.slice(alarm.outputs).walk() for var in op.outputs}
         counts = [
             var
-            for op in program.slice(alarm.outputs).walk()
+            for op in program.walk()
             if op.name == "while" and op.site.own_calls == alarm.site.own_calls
+            if not needed.isdisjoint(op.outputs)
             for var in op.outputs
             if is_discrete(var.aval)
         ]

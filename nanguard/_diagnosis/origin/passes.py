@@ -208,7 +208,9 @@ class Pass(op_by_op.TaggingExecutor):
 
     def birth(self, label: int, written: bool) -> Birth:
         # A report names the device, also of a value that numpy computed in its place.
-        operands, results = jax.tree.map(jax.device_put, self.notes.pop(_ARRAYS))
+        operands, results = jax.tree.map(
+            lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), self.notes.pop(_ARRAYS)
+        )
         assert self.blocks is not None
         place, position = self.blocks.narrowed(label).start, 0
         while place >= results[position].size:
