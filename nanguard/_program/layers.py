@@ -6,6 +6,7 @@ they are the iterations of a `scan` over stacked weights.
 
 import bisect
 import collections
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,10 +22,13 @@ class Layers:
 
     def __init__(self, program: Program, input_paths: Sequence[str]) -> None:
         self._arguments: dict[Atom, str] = {}  # the values that are only an argument, moved or cast
+        self._renumbered: set[Atom] = set()  # those whose rows are no longer the argument's
         self._places: dict[Var, tuple[Program, Op]] = {}
         self._follow(program, dict(zip(program.inputs, input_paths, strict=True)))
         numbered = _numbered({path: naming.prefixes(path) for path in input_paths})
         self._of_path = {path: x for path, x in numbered.items() if not x.isidentifier()}
+        stacks = self._feeding_each_other(program)
+        self._of_path = {path: x for path, x in self._of_path.items() if _family(x) in stacks}
         scopes = {op.site.scopes for op in program.walk()}
         self._of_scope = _numbered(
             {"/".join(x): list(itertools.accumulate(x, "{}/{}".format)) for x in scopes}
@@ -34,7 +38,9 @@ class Layers:
         """`path` leads to the operation: each loop around it, followed by its iteration."""
         for step, count in itertools.pairwise(path):
             if isinstance(step, Loop) and (weights := self.scanned_by(step)):
-                return f"{weights}[{step.position(count)}]"
+                rows = step.inputs[step.body_consts + step.carried :]
+                is_sure = self._renumbered.isdisjoint(rows)
+                return f"{weights}[{step.position(count)}]" if is_sure else None
         ops = [step for step in reversed(path) if isinstance(step, Op)]
         by_weights = (self._by_weights(*place) for op in ops if (place := self._place_of(op)))
         by_scope = self._of_scope.get(ops[0].site.scope) if ops else None
@@ -71,11 +77,28 @@ class Layers:
             is_copy = op.record.family in ("copy", "move") or op.name == "convert_element_type"
             if is_copy and len(op.inputs) == 1 and op.inputs[0] in self._arguments:
                 self._arguments |= dict.fromkeys(op.outputs, self._arguments[op.inputs[0]])
+                if op.inputs[0] in self._renumbered or _renumbers(op):
+                    self._renumbered.update(op.outputs)
             for inner in [op.body] if isinstance(op, Loop) else op.programs:
-                pairs = zip(reversed(inner.inputs), reversed(op.inputs), strict=False)
-                self._follow(
-                    inner, {x: self._arguments[y] for x, y in pairs if y in self._arguments}
-                )
+                pairs = list(zip(reversed(inner.inputs), reversed(op.inputs), strict=False))
+                self._renumbered.update(x for x, y in pairs if y in self._renumbered)
+                if isinstance(op, Loop):  # a scan inside would number the rows of one row
+                    self._renumbered.update(inner.inputs[op.body_consts + op.carried :])
+                given = {x: self._arguments[y] for x, y in pairs if y in self._arguments}
+                self._follow(inner, given)
+
+    def _feeding_each_other(self, program: Program) -> set[str]:
+        """The families in which one member works on another's result. Batches in a list do not."""
+        found: set[str] = set()
+        upstream: dict[Atom, frozenset[str]] = {}
+        for op in program.ops:
+            found.update(*map(self._feeding_each_other, op.programs))
+            before = frozenset[str]().union(*(upstream.get(atom, ()) for atom in op.inputs))
+            if layer := self._layer_read_by(op):
+                found |= {_family(layer)} & set(map(_family, before - {layer}))
+                before |= {layer}
+            upstream |= dict.fromkeys(op.outputs, before)
+        return found
 
     def _layer_read_by(self, op: Op) -> str | None:
         layers = {self._of_path.get(self._arguments.get(atom, "")) for atom in op.inputs} - {None}
@@ -114,6 +137,17 @@ class Layers:
         return {i: layer for i in positions if (layer := self._layer_read_by(ops[i]))}
 
 
+@functools.lru_cache(maxsize=4096)
+def _family(name: str) -> str:
+    return _NUMBER.sub("", name)
+
+
+def _renumbers(op: Op) -> bool:
+    """A transpose does not: it brings the layers' axis to the front."""
+    rows = {atom.aval.shape[:1] for atom in (*op.inputs, *op.outputs)}
+    return op.name == "rev" or (op.name != "transpose" and len(rows) > 1)
+
+
 def _shared(calls: Sequence[object], others: Sequence[object]) -> int:
     """How many outer frames two call stacks have in common."""
     pairs = zip(reversed(calls), reversed(others), strict=False)
@@ -124,7 +158,7 @@ def _numbered(prefixes: Mapping[str, Sequence[str]]) -> dict[str, str]:
     """For the names that differ only in numbers: the first prefix in which each differs."""
     families = collections.defaultdict(list)
     for name in prefixes:
-        families[_NUMBER.sub("", name)].append(name)
+        families[_family(name)].append(name)
     layers: dict[str, str] = {}
     for names in families.values():
         levels = zip(*(prefixes[name] for name in names), strict=False)

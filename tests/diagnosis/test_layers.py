@@ -80,3 +80,26 @@ def test_a_scan_over_batches_or_time_is_not_one_over_layers():
 
     for fn in (train, recur):
         assert nanguard.diagnose(jax.jit(fn), np.ones(2), -np.ones((3, 2))).origin.layer is None
+
+
+def run(stack, x):
+    return lax.scan(lambda x, w: (jnp.sqrt(x @ w), None), x, stack)[0]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda w, x: run(w[2:], x),
+        lambda w, x: run(w[::-1], x),
+        lambda w, x: lax.scan(lambda x, w: (run(w, x), None), x, w.reshape(2, 3, 3, 3))[0],
+    ],
+    ids=["sliced", "flipped", "in groups"],
+)
+def test_an_iteration_is_no_layers_number_once_the_stack_has_been_rearranged(model):
+    stack = np.eye(3) * np.where(np.arange(6) == 4, -1, 1)[:, None, None]
+    assert nanguard.diagnose(jax.jit(model), stack, np.ones(3)).origin.layer is None
+
+
+def test_a_list_of_batches_holds_no_layers():
+    total = jax.jit(lambda w, batches: sum(jnp.log(x @ w) for x in batches))
+    assert nanguard.diagnose(total, np.ones(2), [np.ones(2), -np.ones(2)]).origin.layer is None
