@@ -13,7 +13,7 @@ from nanguard._errors import Inputs, Stable
 from nanguard._program.trace import Trace
 from nanguard._roles import Roles
 from nanguard._trouble import Contained
-from nanguard.report import ArraySummary
+from nanguard.report import ArraySummary, Frame
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,6 +88,7 @@ class Failure:
         bad_inputs: The arguments that were already bad. They help to tell faults apart.
         spike: Set if everything is finite, and a scalar is too high.
         was_raised: The step gave no results, because `equinox.error_if` stopped it.
+        caller: For a library's own function, the user's line that called it.
     """
 
     function: str
@@ -102,6 +103,7 @@ class Failure:
     bad_inputs: tuple[str, ...] = ()
     spike: Spike | None = None
     was_raised: bool = False
+    caller: Frame | None = None
 
     def recounted(self) -> "Failure":
         arrays: tuple[ArraySummary, ...] = ()

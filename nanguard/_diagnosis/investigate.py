@@ -25,7 +25,7 @@ from nanguard._diagnosis import (
     what_ifs,
 )
 from nanguard._diagnosis.blame import blame
-from nanguard._diagnosis.explain import facts
+from nanguard._diagnosis.explain import describe, facts
 from nanguard._diagnosis.explain.facts import Sentence, fact
 from nanguard._diagnosis.finding import Finding
 from nanguard._diagnosis.origin.tagger import Question, Targets
@@ -95,7 +95,7 @@ def diagnose(failure: Failure, past: Past, options: Options) -> Diagnosis:
     )
     report = dataclasses.replace(
         undiagnosed(investigation.failure, past, finding.reason),
-        origin=finding.origin,
+        origin=describe.called_from(finding.origin, failure.caller),
         trail=finding.trail,
         cause=finding.cause,
         onset=finding.onset,
@@ -227,7 +227,11 @@ class _Investigation:
                 if found.origin is not None and found.origin.input is None:
                     said = f"{path} came from an earlier call of {home.function}, as {array.path}."
                     hint = fact("home", said, path=path, function=home.function), *found.hint
-                    return dataclasses.replace(found, hint=hint, trail=found.trail + finding.trail)
+                    made, trail = (
+                        describe.called_from(found.origin, home.caller),
+                        found.trail + finding.trail,
+                    )
+                    return dataclasses.replace(found, origin=made, hint=hint, trail=trail)
         if (warned := homes.last_warning) and warned.origin:
             said = f"""It may descend from the NaN that {warned.function} returned earlier, whose
                 origin is {text.whereabouts(warned.origin)}."""

@@ -13,6 +13,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from types import CodeType
 from typing import Any
 
@@ -133,6 +134,14 @@ def caller() -> Frame:
         frame = frame.f_back
     code = frame.f_code
     return Frame(file=code.co_filename, line=frame.f_lineno, function=code.co_qualname)
+
+
+def users_caller() -> Frame | None:
+    """The innermost running frame of the user's own."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if _rank((code := frame.f_code).co_filename) == _USER:
+            return Frame(file=code.co_filename, line=line, function=code.co_qualname)
+    return None
 
 
 def source_line(frame: Frame) -> str | None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Self
 
+from nanguard._arrays import naming
 from nanguard._errors import CannotReplay
 from nanguard._failure import Failure, Outcome, Past
 from nanguard._options import Options
@@ -48,7 +49,10 @@ class SwitchGuard(guard.Guard):
     ) -> None:
         vet = _refuse_helpers if in_library else None
         super().__init__(fn, dataclasses.replace(options, vet=vet))
-        self._in_library, self._inference = in_library, OptionInference(in_library=in_library)
+        self._in_library, file = in_library, naming.globals_of(fn).get("__file__") or ""
+        self._inference = OptionInference(
+            in_library=in_library or owners.owner_of(file) == "library"
+        )
         self._nans = LibraryNans()
         self._unmatched = unmatched
 

@@ -13,6 +13,7 @@ from nanguard._diagnosis import investigate
 from nanguard._failure import Failure
 from nanguard._options import Options
 from nanguard._program import source_lines
+from nanguard._roles import Roles
 from nanguard._runners.call import Call, LeafTypes
 from nanguard._trouble import Contained
 from nanguard.report import Origin
@@ -27,7 +28,7 @@ class OptionInference:
     def __init__(self, *, in_library: bool) -> None:
         self.state_detector, self._in_library = StateDetector(), in_library
         self._rejections: Rejections | None = None
-        self._were_finite: set[str] = set()
+        self._were_finite = weakref.WeakKeyDictionary[Roles, set[str]]()  # by signature
         self._last_finite: LeafTypes = ()
 
     def note_call(self, call: Call) -> None:
@@ -37,7 +38,7 @@ class OptionInference:
     def note_healthy(self, call: Call) -> None:
         if call.checked is not self._last_finite:
             self._last_finite = call.checked
-            self._were_finite.update(path for path, _ in call.checked)
+            self._were_finite[call.roles] = {path for path, _ in call.checked}
 
     def review(
         self, failure: Failure, call: Call, options: Options
@@ -49,7 +50,7 @@ class OptionInference:
         if learnt is options and self._in_library:
             learnt = _without_placeholders(options, failure)
         if learnt is options:
-            learnt = _with_inf_on_purpose(options, failure, self._were_finite)
+            learnt = _with_inf_on_purpose(options, failure, self._were_finite.get(call.roles, ()))
         checked = (x for x in failure.arrays if not naming.matches(x.path, learnt.ignore))
         arrays = tuple(filter(learnt.selection.is_violated_by, checked))
         if not failure.arrays or arrays or failure.boundary is not None:

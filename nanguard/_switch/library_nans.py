@@ -8,6 +8,7 @@ from typing import Any
 from nanguard._diagnosis import homes, investigate
 from nanguard._failure import Failure, Past
 from nanguard._options import Options
+from nanguard._program import source_lines
 from nanguard._render import text
 from nanguard._runners.call import Call
 from nanguard._trouble import Contained
@@ -32,7 +33,8 @@ class LibraryNans:
         if not arrays or self.are_usual:
             return
         self._count += 1
-        failure = dataclasses.replace(failure, arrays=arrays)
+        caller = None if call.lag else source_lines.users_caller()
+        failure = dataclasses.replace(failure, arrays=arrays, caller=caller)
         options = dataclasses.replace(options, allow_inf=True)
         with Contained():  # without it, a later report ends at its argument
             homes.remember(failure, dict(call.outputs()))

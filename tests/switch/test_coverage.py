@@ -54,6 +54,9 @@ def scaled(x):
 def record(fn, x, buffer, i):
     return fn(x), buffer.at[i].set(x)
 
+def ask(mean, best):
+    return mean + 1, best
+
 def potentials(weights):
     return jnp.log(weights) + 1
 
@@ -119,11 +122,13 @@ def test_a_librarys_inf_gets_no_warning(library, events):
 @pytest.mark.parametrize("donated", [(), (0,)], ids=["kept", "donated"])
 def test_a_bad_argument_is_led_back_to_the_library_that_made_it(library, way, donated):
     library.helper(-GOOD)  # an earlier one takes the warning
-    made = library.helper(jnp.asarray(BAD))
+    made = library.helper(jnp.asarray(BAD))  # culprit
     given = (getattr(library, way) if way == "scaled" else way)(made)
     report = failure(jax.jit(lambda x: x + 1, donate_argnums=donated), given).report
     assert (report.cause, report.origin.values) == ("outside_domain", (-3.0,)), str(report)
     assert "x came from an earlier call of" in report.hint
+    assert_blames_culprit(report)
+    assert report.origin.inside.function == "helper"
 
 
 def test_another_nan_is_not_said_to_be_the_librarys(library):
@@ -153,6 +158,17 @@ def test_a_nan_that_a_library_is_given_and_only_hands_back_is_no_failure(library
     library.record(logarithm, 1.0, GOOD * np.nan, 0)
     assert [event["leaves"] for event in named(events, "warning")] == [["return[1]"]]
     assert_blames_culprit(failure(library.record, logarithm, -1.0, GOOD * np.nan, 1).report)
+
+
+def test_that_also_holds_if_the_user_has_jitted_the_librarys_function(library):
+    assert np.isnan(jax.jit(library.ask)(GOOD, GOOD * np.nan)[1]).all()
+
+
+def test_an_output_may_be_padded_with_inf_under_other_options():
+    nanguard.enable()
+    padded = jax.jit(lambda x, n: jnp.pad(x, (0, n), constant_values=jnp.inf), static_argnums=1)
+    padded(GOOD, 0)
+    assert padded(GOOD, 1)[-1] == np.inf
 
 
 def test_a_library_may_take_the_log_of_a_weight_that_is_zero(library):

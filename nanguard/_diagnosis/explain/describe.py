@@ -1,5 +1,6 @@
 """Describes a birth in the report's terms: its origin."""
 
+import dataclasses
 import itertools
 import math
 
@@ -9,7 +10,7 @@ from nanguard._execution.executor import Path
 from nanguard._program import source_lines
 from nanguard._program.ir import Const, Loop, Op
 from nanguard._render import strict_json, text
-from nanguard.report import Frame, Origin
+from nanguard.report import Frame, LibraryFrame, Origin
 
 
 def origin(birth: Birth, input_path: str | None) -> Origin:
@@ -38,6 +39,21 @@ def origin(birth: Birth, input_path: str | None) -> Origin:
         values=tuple(strict_json.strict(birth.operand_values())),
         value=value,
         inside=op.site.inside,
+    )
+
+
+def called_from(origin: Origin | None, caller: Frame | None) -> Origin | None:
+    """A library's own jit has no line of the user's in it, so the origin moves to the call."""
+    if not (origin and caller and origin.file and source_lines.is_installed_file(origin.file)):
+        return origin
+    own = next(x for x in reversed(origin.stack) if (x.file, x.line) == (origin.file, origin.line))
+    return dataclasses.replace(
+        origin,
+        file=caller.file,
+        line=caller.line,
+        source=source_lines.source_line(caller),
+        stack=(caller, *origin.stack),
+        inside=LibraryFrame(**dataclasses.asdict(own), source=origin.source),
     )
 
 
