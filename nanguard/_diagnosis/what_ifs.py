@@ -43,7 +43,7 @@ def with_what_helped(hint: Sequence[Sentence], tried: Sequence[WhatIf]) -> list[
     helped = {what_if.change for what_if in tried if what_if.finite}
     if _AT_HIGHEST in helped:  # other advice would take the operands for right
         said = "A float32 matmul rounds its factors to fewer bits here, and that decides it."
-        advice = """Pass it `precision="highest"`, or set
+        advice = """Pass it `precision="highest"`. For all that name no precision, set
             `jax.default_matmul_precision("highest")`."""
         hint = [*(x for x in hint if isinstance(x, Fact)), fact("precision", said), advice]
     if _IN_FLOAT32 in helped:

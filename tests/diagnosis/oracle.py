@@ -388,10 +388,9 @@ def carried_sizes(log, file, line):
 
 
 def is_unstable(claims, report, run):
-    first, last = claims.counts
+    first, middle, last = claims.counts
     for sizes in carried_sizes(run.log, claims.file, claims.line):
         if last < len(sizes) and np.allclose(sizes[[first, last]], claims.sizes, rtol=0.05):
-            middle = (first + last) // 2
             rate = (sizes[last] / sizes[middle]) ** (1 / (last - middle))
             return (
                 np.isclose(np.log(rate), np.log(claims.rate), rtol=0.1)
@@ -402,11 +401,10 @@ def is_unstable(claims, report, run):
 
 def when_halved(claims, report, run):
     (loop,) = (x[2] for x in report._facts if x[1] == "unstable")
-    leaf, (first, last) = run.argument(claims.path), loop["counts"]
+    leaf, (_, middle, last) = run.argument(claims.path), loop["counts"]
     for sizes in carried_sizes(run.log_with(leaf, leaf * 0.5), loop["file"], loop["line"]):
         if hasattr(claims, "largest") and close(sizes[: last + 1].max(), claims.largest):
             return True
-        middle = (first + last) // 2
         rate = (sizes[last] / sizes[middle]) ** (1 / (last - middle))
         if hasattr(claims, "rate") and np.isclose(np.log(rate), np.log(claims.rate), rtol=0.2):
             return True
@@ -425,7 +423,9 @@ FACTS = {
     "origin": lambda *_: True,  # it restates the origin and the cause, which `check` has tested
     "written": lambda c, report, run: report.cause in ("bad_constant", "library_gave_up"),
     "exact": computed(),
-    "sum of zeros": lambda c, report, run: computed()(c, report, run) and c.result == 0,
+    "sum of zeros": computed(
+        lambda step, *_: (abs(wide(step.operands[0])).sum(tuple(step.params["axes"])) == 0).any()
+    ),
     "empty sum": computed(lambda step, operands, result: step.operands[0].size == 0),
     "underflow": computed(lambda step, operands, result: result == 0 and 0 not in operands),
     "difference": computed(

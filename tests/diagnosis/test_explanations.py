@@ -43,7 +43,7 @@ CAUSES = {
     "mask": (lambda x: nn.softmax(jnp.where(x > 5, x, -jnp.inf)), [1, 2], "-Inf is a constant"),
     "empty_reduction": (lambda x: jax.ops.segment_max(x, np.arange(2), 3), [1, 2], "no elements"),
     "overflow": (lambda x: jnp.exp(x * 50), [1, 2], "exp overflows float32"),
-    "divergence": (lambda u: heat(u, 0.8), SPIKE, "a factor of about 2.2 in each"),
+    "divergence": (lambda u: heat(u, 0.8), SPIKE, "factor of 2.2 in each"),
     "integer_overflow": (lambda n: jnp.sqrt(n * 40000), np.int32([70000]), "does not fit int32"),
     "index_out_of_range": (lambda i: jnp.take(jnp.ones(4), i), np.int32([4]), "The index 4"),
     "singular_matrix": (lambda a: jnp.linalg.cholesky(a), [[1, 2], [2, 1]], "from -1 to 3"),
@@ -89,6 +89,18 @@ def gain(target):
         (lambda x: jnp.arctanh(x[1] + 0 * jnp.tanh(x[0])), [12, 1], "infinite at 1", "limit"),
         (brightness, np.uint8([[3, 9], [5, 7]]), "about -2, does not fit uint8", ""),
         (lambda a: jnp.log(brightness(a) - 1e3), np.uint8([[5, 9], [3, 7]]), "", "uint8"),
+        (lambda a: jnp.exp((a[0] - a[1]) + 100.0), np.uint8([3, 5]), "exp overflows", "wrapped"),
+        (lambda x: 1 / x.sum(), [1, -1], "arises at", "sum of zeros"),
+        (lambda x: jnp.log(jnp.exp(-x * x) / 2.5), [20], "Work with logs", "softmax"),
+        (lambda x: jnp.log(1 + jnp.tanh(x)), [-20], "tanh(-20) = -1", "softplus"),
+        (lambda x: jnp.log(1 - jnp.tanh(x)), [20], "tanh(20) = 1", "softplus"),
+        (lambda x: jnp.log(nn.sigmoid(x + 1) - nn.sigmoid(x)), [30], "logistic", "log_sigmoid"),
+        (
+            lambda k: jnp.exp(1.0 * jax.random.randint(k, (9,), 100, 200)),
+            jax.random.key(0),
+            "",
+            "mul at",
+        ),
         (lambda x: x.sum(), np.full(4096, 20, np.float16), "`sum`, on float16[4096]", "a scale"),
         (lambda x: jnp.i0(x), [1, 148], "`i0`, on 148", "74"),
         (lambda x: jnp.arccos(x), [2], "", "your call"),
@@ -174,6 +186,19 @@ def test_growth_that_is_not_geometric_is_no_divergence(advance):
         return lax.scan(lambda x, i: (advance(x, i), jnp.exp(x)), x, jnp.arange(2000.0))
 
     assert nanguard.diagnose(jax.jit(rollout), 1e-3).cause == "overflow"
+
+
+@pytest.mark.parametrize(
+    "rollout",
+    [
+        lambda x: lax.fori_loop(0, 200, lambda i, c: c * 1.1 + (1e20 * (i == 150)) ** 2, x),
+        lambda x: jnp.exp(lax.fori_loop(0, 30, lambda _, c: c + c * (1 - c / 1000) / 2, x)),
+        lambda x: lax.fori_loop(0, 100, lambda _, c: (c[0] + 1, jnp.exp(c[0])), (x, x)),
+    ],
+    ids=["an outlier", "it levels off", "no feedback"],
+)
+def test_a_loop_whose_growth_is_not_at_fault_is_no_divergence(rollout):
+    assert nanguard.diagnose(jax.jit(rollout), np.float32(0.01)).cause == "overflow"
 
 
 @pytest.mark.parametrize(

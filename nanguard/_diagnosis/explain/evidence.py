@@ -222,11 +222,17 @@ class Evidence:
         is_logic = step.op.name in ("and", "or", "reduce_and", "reduce_or", "clamp")
         return self._comparison(feeder) if is_logic and feeder else None
 
+    def can_change(self, step: ElementOp) -> bool:
+        """Whether a replay runs the step op by op, so that it can be given another result."""
+        context, path = step.element.context, self.birth.path
+        is_traced = self.search.compiled or any(isinstance(x, Mapped) for x in path)
+        return path[: len(context)] == context and not is_traced
+
     def is_mended_by(self, step: ElementOp, result: np.ndarray) -> bool:
         """Whether the culprit element is finite if an earlier step gives this result instead."""
         *context, _ = self.birth.path
         pinned = {**self.search.pinned, (step.element.context, step.op.outputs[0]): result}
-        if self.search.compiled or any(isinstance(x, Mapped) for x in context):
+        if not self.can_change(step):
             return False
         with Contained():
             recall = Recall(dataclasses.replace(self.search, pinned=pinned), None)

@@ -13,7 +13,6 @@ from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.facts import Fact, fact
 from nanguard._diagnosis.explain.lineage import Element, ElementOp, End, Lineage
 from nanguard._diagnosis.origin.recall import Recall
-from nanguard._execution.executor import Path
 from nanguard._program.ir import Loop, Op, Var
 from nanguard._render import text
 from nanguard._trouble import Contained
@@ -28,11 +27,11 @@ _OUTLIER = 1000.0  # times the median of its leaf
 
 @dataclasses.dataclass(frozen=True)
 class Growth:
-    """The stages, oldest first, and what they show. `loops` are those that the values left."""
+    """The stages, oldest first, and what they show. `loops` are those on the way."""
 
     stages: tuple[GrowthStage, ...] = ()
     facts: tuple[Fact, ...] = ()
-    loops: tuple[Path, ...] = ()
+    loops: tuple[tuple[Element, Loop], ...] = ()
 
     @property
     def is_from_outlier(self) -> bool:
@@ -61,7 +60,7 @@ def follow(evidence: Evidence) -> Growth:
     if len(shown) > 1 and links[shown[-1]].size == links[shown[-2]].size:
         shown.pop()
     stages = tuple(_stage(evidence, links[i]) for i in shown)
-    loops = tuple((*x.element.context, x.op) for x in links if isinstance(x.op, Loop))
+    loops = tuple((x.element, x.op) for x in links if isinstance(x.op, Loop))
     if start is None:
         sentence = f"The values were large already at {_place(links[0])}."
         return Growth(stages, (fact("leap", sentence, links[0].op, size=links[0].size),), loops)
@@ -77,7 +76,9 @@ def _of_leap(link: _Link, before: float) -> Fact:
     old, new = text.number(before), text.number(link.size)
     sentence = f"{link.op and link.op.name} at {_place(link)} took {old} to {new}."
     if isinstance(link.op, Loop):  # the largest thing that went in need not be what it started from
-        sentence = f"The loop at {_place(link)} reached {new}, and took in nothing above {old}."
+        sentence = (
+            f"The loop at {_place(link)} reached {new}, and its body took in nothing above {old}."
+        )
     return fact("leap", sentence, link.op, size=link.size)
 
 
@@ -94,7 +95,7 @@ def _walk(evidence: Evidence) -> tuple[list[_Link], float | None]:
 
     def while_large(step: ElementOp) -> list[Element]:
         nonlocal start
-        feeder = lineage.largest_into(step)
+        feeder = None if step.op.record.mixes_bits else lineage.largest_into(step)
         if feeder and (abs(feeder.value) >= _large(evidence) or is_inside(step.op)):
             return [feeder]
         start = float(abs(feeder.value)) if feeder else 0.0

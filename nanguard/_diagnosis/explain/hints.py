@@ -130,7 +130,10 @@ def _for_log(evidence: Evidence, story: zeros.Story) -> str:
         return ""
     source = story.through[-1]
     if source in ("exp", "div") and "div" in story.through:
-        source = "softmax" if "exp" in story.through else source
+        ratio = next((x for x in evidence.chain(-1).steps if x.op.name == "div"), None)
+        divisor = evidence.lineage.maker(ratio.inputs[1]) if ratio else None
+        is_normalised = divisor is not None and divisor.op.name == "reduce_sum"
+        source = "softmax" if "exp" in story.through and is_normalised else ""
     elif source == "exp" and "reduce_sum" in story.through:
         source = "sum of exp"
     elif source in ("mul", "reduce_prod", "cumprod"):
@@ -289,7 +292,7 @@ def _singular_matrix(evidence: Evidence) -> Iterator[Sentence]:
             yield "That is more than rounding, so look at how it is built."
         else:
             yield f"""It is singular to {evidence.dtype}'s precision. Adding {2 * noise:.1g} to its
-                diagonal, in all, changes it by no more than rounding does."""
+                diagonal, in all, covers the worst rounding in a factorisation of that size."""
 
 
 _HINTS: dict[str, Callable[[Evidence], Iterator[Sentence]]] = {

@@ -5,18 +5,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain import describe
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.facts import Fact, fact
+from nanguard._diagnosis.explain.lineage import Element
 from nanguard._diagnosis.origin import tags
 from nanguard._diagnosis.origin.passes import Pass
 from nanguard._diagnosis.origin.search import Search
 from nanguard._execution.executor import Finished, Path
 from nanguard._program.interpreter import ENDLESS, Tagged
-from nanguard._program.ir import Loop, Mapped, Op
+from nanguard._program.ir import Atom, Loop, Mapped, Op
 from nanguard._render import text
 from nanguard._trouble import Contained
 
@@ -24,6 +26,7 @@ _MOST_SAMPLES = 128
 _FEW_SAMPLES = 16
 _LEAST_RISE = 100.0  # times, over at least `_LEAST_ITERATIONS`
 _LEAST_ITERATIONS = 3
+_HIGHEST_POWER = 8  # if not even this power of the carry overflows, something else is at fault
 _MOST_ARGUMENTS = 4
 
 
@@ -57,49 +60,56 @@ class _Sizes(NamedTuple):
         knee = int(np.argmin(logs - slope * counts))
         return _Sizes(counts[knee:], sizes[knee:])
 
+    def last_third(self) -> "_Sizes":
+        start = 2 * (len(self.counts) - 1) // 3
+        return _Sizes(self.counts[start:], self.sizes[start:])
+
+    def slope(self) -> float:
+        return float(np.diff(np.log(self.sizes[[0, -1]]))[0] / (self.counts[-1] - self.counts[0]))
+
     def rate(self) -> float | None:
-        """Over the second half of a climb. None unless that is geometric: no jump, and no power."""
+        """At the end of a climb. None if that is one jump, or slows down, as a power does."""
         if len(self.counts) <= _LEAST_ITERATIONS or self.sizes[-1] < _LEAST_RISE * self.sizes[0]:
             return None
-        logs, middle = np.log(self.sizes), (len(self.counts) - 1) // 2
-        rise, late = logs[-1] - logs[0], logs[-1] - logs[middle]
-        if late < rise / 3 or np.diff(logs).max() > 0.8 * rise:
-            return None
-        return math.exp(late / (self.counts[-1] - self.counts[middle]))
+        leaps, late = np.diff(np.log(self.sizes)), self.last_third().slope()
+        is_geometric = late > 0.7 * self.slope() and leaps.max() <= 0.8 * leaps.sum()
+        return math.exp(late) if is_geometric else None
 
 
-def find(evidence: Evidence, left: Sequence[Path]) -> Instability | None:
-    """Tries the loops around the birth from the outermost in, and then those `left` before it."""
+def find(evidence: Evidence, loops: Sequence[tuple[Element, Loop]]) -> Instability | None:
+    """`loops` are those that the large values came through, oldest first, with their values."""
     path = evidence.birth.path
     if evidence.search.compiled or any(isinstance(step, Mapped) for step in path):
         return None
-    around = [path[: i + 2] for i, step in enumerate(path) if isinstance(step, Loop)]
-    earlier = [(*x, ENDLESS) for x in left if not any(x == focus[:-1] for focus in around)]
-    for focus in around + earlier:
-        loop = focus[-2]
-        assert isinstance(loop, Loop)
+    for element, loop in loops:
+        place = (*element.context, loop)
+        focus = path[: len(place) + 1] if path[: len(place)] == place else (*place, ENDLESS)
         if not loop.site.on_cotangents and evidence.trace.layers.scanned_by(loop) is None:
             with Contained():
-                if found := _of_loop(evidence, loop, focus):
+                if found := _of_loop(evidence, loop, focus, element.atom):
                     return found
     return None
 
 
-def _of_loop(evidence: Evidence, loop: Loop, focus: Path) -> Instability | None:
+def _of_loop(evidence: Evidence, loop: Loop, focus: Path, given: Atom) -> Instability | None:
     leaves = [x.finite_part() for x in _measure(evidence.search, focus)]
-    if not (ends := {i: x.sizes[-1] for i, x in enumerate(leaves) if x.sizes.size}):
+    ends = {i: x.sizes[-1] for i, x in enumerate(leaves) if x.sizes.size}
+    carry = zip(loop.body.inputs[loop.body_consts :], loop.outputs[: loop.carried], strict=False)
+    floats = [pair for pair in carry if is_inexact(pair[0].aval)]
+    own = [i for i, pair in enumerate(floats) if given in pair]  # none for a stacked result
+    if (leaf := max(own or ends, key=lambda i: ends.get(i, 0), default=None)) not in ends:
         return None
-    leaf = max(ends, key=ends.__getitem__)
+    if ends[leaf] < float(jnp.finfo(evidence.dtype).max) ** (1 / _HIGHEST_POWER):
+        return None
     climb = _closely(evidence.search, focus, leaf, leaves[leaf])
     if (rate := climb.rate()) is None:
         return None
-    last = (loop.length or ENDLESS) - 1
-    onset, end = (loop.position(min(int(count), last)) for count in climb.counts[[0, -1]])
+    counts = [int(x) for x in (climb.counts[0], climb.last_third().counts[0], climb.counts[-1])]
+    onset, _, end = (loop.position(min(count, (loop.length or ENDLESS) - 1)) for count in counts)
     before, after = map(float, climb.sizes[[0, -1]])
     sentence = f"""The loop at {describe.place(loop)} is unstable. A value that it carries grew from
-        {text.number(before)} at iteration {onset} to {text.number(after)} at iteration {end}, in
-        the end by a factor of about {_factor(rate)} in each."""
-    counts = climb.counts[[0, -1]].tolist()
+        {text.number(before)} at iteration {onset} to {text.number(after)} at iteration {end}: over
+        the last {counts[2] - counts[1]}, by an average factor of {_factor(rate)} in each."""
     said = fact("unstable", sentence, loop, counts=counts, sizes=(before, after), rate=rate)
     return Instability(onset, rate, (said, *_with_arguments_halved(evidence, focus, leaf, rate)))
 

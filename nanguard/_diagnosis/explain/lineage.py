@@ -182,10 +182,12 @@ class Lineage:
         return self._to_maker(element, enters_loops=False)
 
     def largest_into(self, step: ElementOp) -> Element | None:
-        """The largest finite element that fed the step's; for a loop, that went into it at all."""
+        """The largest finite element that fed the step's; for a loop, that went into its body."""
         if not isinstance(step.op, Loop):
             return self.feeder(step, "finite")
-        floats = [x for x in step.op.inputs if is_inexact(x.aval) and x.aval.size]
+        floats = [
+            x for x in step.op.inputs[step.op.test_consts :] if is_inexact(x.aval) and x.aval.size
+        ]
         if sum(atom.aval.size for atom in floats) > _MOST_ELEMENTS:
             raise CannotReplay("the loop has operands that cannot be copied to the host")
         found, context = [], step.element.context

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays.predicates import is_discrete
+from nanguard._arrays.predicates import is_discrete, is_inexact
 from nanguard._compat import jaxprs
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.lineage import ElementOp
@@ -15,7 +15,10 @@ from nanguard._program.ir import Op, Var
 
 
 def birth_behind(evidence: Evidence) -> Birth | None:
-    """A wrap counts if it gave an operand its sign or made it 0; or if all is well without it."""
+    """A wrap counts if the true result mends the failure.
+
+    Where that cannot be tried, it counts if it gave an operand its sign, or made it 0.
+    """
     if (failed := evidence.step) is None or not any(map(_can_wrap, evidence.search.program.walk())):
         return None
     if evidence.where() or evidence.is_constant or evidence.op.record.is_extremum:
@@ -25,11 +28,12 @@ def birth_behind(evidence: Evidence) -> Birth | None:
     for operand in operands:
         steps = evidence.lineage.follow(operand).steps
         alike = itertools.takewhile(lambda step: not step.op.record.mixes_bits, steps)
-        if step := next(filter(_has_wrapped, alike), None):
+        step = next(filter(_has_wrapped, alike), None)
+        if step and _is_finite_without(evidence, step) is not False:
             return step.as_birth()
     for operand in operands or filter(None, [evidence.lineage.feeder(failed, "finite")]):
         step = next(filter(_has_wrapped, evidence.lineage.ancestors(operand)), None)
-        if step and evidence.is_mended_by(step, _clipped(step)):
+        if step and _is_finite_without(evidence, step):
             return step.as_birth()
     return None
 
@@ -53,12 +57,20 @@ def _has_wrapped(step: ElementOp) -> bool:
     return bool(is_far and np.sign(true) != np.sign(value))
 
 
-def _clipped(step: ElementOp) -> np.ndarray:
-    """The step's result, had it stopped at the ends of its dtype."""
-    (result,), true = step.results, _in_floats(step)
-    ends = jnp.iinfo(result.dtype)
-    low, high = result.dtype.type(ends.min), result.dtype.type(ends.max)
-    return np.where(true < ends.min, low, np.where(true > ends.max, high, result))
+def _is_finite_without(evidence: Evidence, wrap: ElementOp) -> bool | None:
+    """None unless the wrapped integers are only cast to floats, which can take the true ones."""
+    context, true = wrap.element.context, _in_floats(wrap)
+    program = evidence.recall.program(context)
+    readers = [op for op in program.ops if wrap.element.atom in op.inputs]
+    are_casts = all(
+        x.name == "convert_element_type" and is_inexact(x.outputs[0].aval) for x in readers
+    )
+    is_inside = wrap.element.atom not in program.outputs and evidence.can_change(wrap)
+    return (
+        evidence.is_mended_by(wrap, true)
+        if are_casts and is_inside and np.isfinite(true).all()
+        else None
+    )
 
 
 def _in_floats(step: ElementOp) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Says where a 0 or a slightly negative number came from."""
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ class Story(NamedTuple):
         how: "underflow", "cancellation" (rounding made two numbers equal), "difference" (they may
             really be equal), "lost epsilon", "exact", or "" if that is not known.
         through: For an underflow the primitives from there on; for a cancellation, the function
-            that reached its limit.
+            that reached its limit, if it is subtracted from 1.
     """
 
     how: str = ""
@@ -53,7 +54,9 @@ def _of_zero(evidence: Evidence, chain: Chain, subject: str = "The 0") -> Story:
                 sentence = f"""The constant at {describe.place(step.op)} is 0 in float16, as is any
                     below 3e-8."""
                 return Story("lost epsilon", (fact("constant", sentence, step.op, value=0),))
-    total = next((step for step in chain.steps if step.op.name == "reduce_sum"), None)
+    total = next(
+        (x for x in chain.steps if x.op.name == "reduce_sum" and x is not chain.source), None
+    )
     sums: tuple[Fact, ...] = ()
     if total is not None:
         sentence = f"{subject} is a sum of zeros at {describe.place(total.op)}, and"
@@ -104,9 +107,21 @@ def _of_source(evidence: Evidence, chain: Chain, source: ElementOp, subject: str
         said = fact("difference", f"{subject} is a difference of equal numbers at {found}", source)
         return Story("difference", (said,))
     step, function = rounded
+    if function != "cdf" and not _is_one_minus(evidence, source, function):
+        function = ""
     said = fact("difference", f"{subject} is a cancellation at {found}", source)
-    lost = f"The difference was rounded away at {describe.place(step.op)}: {equation(step)}."
+    lost = f"One of its terms was rounded off at {describe.place(step.op)}: {equation(step)}."
     return Story("cancellation", (said, fact("rounded", lost, step)), (function,))
+
+
+def _is_one_minus(evidence: Evidence, difference: ElementOp, function: str) -> bool:
+    """Whether it is 1 - f(x), or 1 - tanh(x)**2: the forms for which there is advice."""
+    chains = sorted(map(evidence.lineage.follow, difference.inputs), key=_is_scalar_constant)
+    is_squared = not {"integer_pow", "square", "mul"}.isdisjoint(
+        itertools.takewhile(lambda name: name != function, chains[0].names)
+    )
+    is_from_one = difference.op.name == "sub" and difference.inputs[0].value == 1
+    return is_from_one and _is_scalar_constant(chains[1]) and is_squared == (function == "tanh")
 
 
 def _is_in_cdf(step: ElementOp) -> bool:
