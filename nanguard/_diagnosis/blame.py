@@ -87,7 +87,7 @@ def _explained(evidence: Evidence, found: Finding, is_compiled_only: bool) -> It
         yield (found := dataclasses.replace(_origin_of(evidence), trail=steps, is_given=False))
     assert found.origin is not None
     origin = dataclasses.replace(found.origin, layer=evidence.trace.layers.of(evidence.birth.path))
-    cause = "rounding" if is_compiled_only else causes.decide(evidence)
+    cause = causes.decide(evidence, is_compiled_only=is_compiled_only)
     yield (found := dataclasses.replace(found, origin=origin, cause=cause))
     for sentence in hints.explain(cause, evidence):
         yield (found := dataclasses.replace(found, hint=(*found.hint, sentence)))

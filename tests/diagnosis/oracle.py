@@ -163,7 +163,7 @@ def check(report, fn, *args):
     log = []
     record(jax.make_jaxpr(fn)(*args), jax.tree.leaves(args), log)
     if report.verdict == "compiled_only":
-        assert report.cause == "rounding"
+        assert report.cause == "rounding" or "at its limit" in report.hint
         assert not any(holds(x, origin.kind) for step in log for x in step.results)
     elif not any(step.primitive in CLOSED for step in log):
         if origin.input is None:

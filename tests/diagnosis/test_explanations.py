@@ -116,6 +116,16 @@ def test_what_is_said_and_what_is_not(fn, x, said, unsaid):
     assert said in hint and not (unsaid and unsaid in hint), hint
 
 
+def test_a_saturated_tanh_is_the_cause_also_if_only_the_compiled_step_fails():
+    def step(x, count):
+        return jnp.sqrt(1 - jnp.tanh(x) * count / 3)
+
+    report = nanguard.diagnose(jax.jit(step), 20.0, np.int32(3))
+    if report is None:
+        pytest.skip("this backend does not fuse the multiply and the subtraction")
+    assert (report.verdict, report.cause) == ("compiled_only", "outside_domain")
+
+
 def test_an_allowed_inf_of_an_argument_is_not_called_a_constant():
     reports = []
     step = jax.jit(lambda bias, x: (x + bias) - (x + bias).max())
@@ -140,6 +150,8 @@ def test_a_narrow_matmul_is_tried_at_the_highest_precision(precision):
     x, is_narrow = np.random.default_rng(0).normal(2, size=(32, 3)), precision != "highest"
     with jax.default_matmul_precision(precision):  # the first is what a TPU does by default
         report = nanguard.diagnose(jax.jit(distances), np.float32(x), 1e-4 if is_narrow else -1.0)
+    if report is None:
+        pytest.skip("this version of XLA multiplies in float32 all the same")
     assert [x.finite for x in report.what_ifs if "precision" in x.change] == [True] * is_narrow
     assert ('precision="highest"' in report.hint) == is_narrow
 

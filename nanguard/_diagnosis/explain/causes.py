@@ -3,13 +3,17 @@
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._diagnosis.explain import derivatives
+from nanguard._diagnosis.explain import derivatives, saturation
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.origin import op_by_op
 from nanguard._program.ir import Const
 
 
-def decide(evidence: Evidence) -> str:
+def decide(evidence: Evidence, *, is_compiled_only: bool) -> str:
+    # Behind a saturated function, the compiler's rounding only gives the last push.
+    position = evidence.op.record.pole_operand if evidence.search.pinned else None
+    if is_compiled_only and (position is None or not saturation.behind(evidence, position)):
+        return "rounding"
     if evidence.is_wrap:
         return "integer_overflow"
     if evidence.where() is not None:

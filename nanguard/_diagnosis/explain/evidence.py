@@ -5,7 +5,7 @@ A property only reads what is at hand. A method may run the program again, and d
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Linea
 from nanguard._diagnosis.origin.birth import Birth, element_of
 from nanguard._diagnosis.origin.recall import Recall
 from nanguard._diagnosis.origin.search import Search
+from nanguard._execution import kernels
+from nanguard._execution.executor import Path
 from nanguard._failure import Replay
 from nanguard._program.ir import Branch, Mapped, Op, Var
 from nanguard._program.trace import Trace
@@ -230,15 +232,23 @@ class Evidence:
 
     def is_mended_by(self, step: ElementOp, result: np.ndarray) -> bool:
         """Whether the culprit element is finite if an earlier step gives this result instead."""
-        *context, _ = self.birth.path
-        pinned = {**self.search.pinned, (step.element.context, step.op.outputs[0]): result}
         if not self.can_change(step):
             return False
         with Contained():
-            recall = Recall(dataclasses.replace(self.search, pinned=pinned), None)
-            (again,) = recall.values(tuple(context), [self.op.outputs[self.birth.position]])
+            operands = self._operands_with({(step.element.context, step.op.outputs[0]): result})
+            if self.search.pinned:  # keep what the compiled step's rounding has added to them
+                shifts = zip(operands, self.birth.operands, self._operands_with({}), strict=True)
+                operands = [new + (compiled - plain) for new, compiled, plain in shifts]
+            again = kernels.run(self.op, operands)[self.birth.position]
             return bool(np.isfinite(element_of(again, self.birth.index)))
         return False
+
+    def _operands_with(self, pinned: Mapping[tuple[Path, Var], Any]) -> list[Any]:
+        recall = Recall(dataclasses.replace(self.search, pinned=pinned), None)
+        pairs = zip(
+            recall.values(self.birth.path[:-1], self.op.inputs), self.op.inputs, strict=True
+        )
+        return [kernels.as_operand(x, atom.aval) for x, atom in pairs]
 
     def is_zero(self, value: Any) -> bool:
         """Subnormals count, where XLA flushes them."""
