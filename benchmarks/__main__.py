@@ -56,10 +56,14 @@ def main() -> None:
     print(f"\n{text}")
 
 
-def _diagnose(case: str, mode: str) -> dict[str, float]:
+def _diagnose(case: str, mode: str) -> dict[str, float] | None:
     print(f"{case}: {mode}", file=sys.stderr)
     command = [sys.executable, "-m", "benchmarks.diagnosis", case, mode]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    try:
+        done = subprocess.run(command, capture_output=True, check=True, timeout=diagnosis.PATIENCE)
+    except subprocess.TimeoutExpired:
+        return None
+    return json.loads(done.stdout)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ import nanguard
 from benchmarks import structures
 from benchmarks.structures import Case
 
+PATIENCE = 90  # seconds for one process
+
 
 def _distilgpt2() -> Case:
     from examples import gpt2, gpt2_padding

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks import diagnosis
+
 Row = dict[str, Any]
 
 _PLOTTED = ("watch", "lag=1", "optax.apply_if_finite", "jax_debug_nans", "checkify")
@@ -75,6 +77,8 @@ def _diagnosis(item: tuple[str, dict[str, Row]]) -> list[str]:
         *(
             f"{r['seconds']:.1f} s ({r['seconds'] / bare['seconds']:.1f}x), "
             f"{r['mb']:.0f} MB ({r['mb'] / bare['mb']:.2f}x)"
+            if r
+            else f"over {diagnosis.PATIENCE} s"
             for r in (modes["diagnose"], modes["audit"])
         ),
     ]
