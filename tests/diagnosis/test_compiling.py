@@ -80,7 +80,7 @@ def test_a_nan_that_a_simulator_drops_is_not_blamed_for_the_one_that_it_makes():
             x = stirred(jnp.nan_to_num(x), 110)
             return jnp.log(x - 5), None  # culprit
 
-        return lax.scan(simulate, jnp.sqrt(x), length=8)[0]
+        return lax.scan(simulate, jnp.sqrt(x), length=8)[0] * 2
 
     x = np.float32([-1, 1])
     assert_blames_culprit(report := nanguard.diagnose(jax.jit(step), x))
