@@ -38,11 +38,13 @@ def test_a_nan_in_the_first_gradient_is_blamed_on_the_density(start):
     assert_blames_culprit(report, phase="backward")
 
 
-def test_a_start_that_warm_up_discards_stops_no_chain(events):
+def test_a_start_that_warm_up_discards_stops_no_chain(events, monkeypatch):
     def model():
         rate = numpyro.sample("rate", numpyro.distributions.Normal(10.0))
         numpyro.deterministic("log_rate", jnp.log(rate))
 
+    for name in ("CI", "PYTEST_XDIST_WORKER"):  # with these, NumPyro runs the chain as one jit
+        monkeypatch.delenv(name, raising=False)
     nanguard.enable()
     assert jnp.isfinite(sample(model, {"rate": jnp.array(-1.0)})["log_rate"]).all()
     assert "unchecked" in [event["kind"] for event in named(events, "warning")]
