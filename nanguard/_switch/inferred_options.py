@@ -2,7 +2,6 @@
 
 import dataclasses
 import weakref
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -28,7 +27,7 @@ class OptionInference:
     def __init__(self, *, in_library: bool) -> None:
         self.state_detector, self._in_library = StateDetector(), in_library
         self._rejections: Rejections | None = None
-        self._were_finite = weakref.WeakKeyDictionary[Roles, set[str]]()  # by signature
+        self._were_finite = weakref.WeakSet[Roles]()  # the signatures that have had a healthy call
         self._last_finite: LeafTypes = ()
 
     def note_call(self, call: Call) -> None:
@@ -38,7 +37,7 @@ class OptionInference:
     def note_healthy(self, call: Call) -> None:
         if call.checked is not self._last_finite:
             self._last_finite = call.checked
-            self._were_finite[call.roles] = {path for path, _ in call.checked}
+            self._were_finite.add(call.roles)
 
     def review(
         self, failure: Failure, call: Call, options: Options
@@ -50,7 +49,9 @@ class OptionInference:
         if learnt is options and self._in_library:
             learnt = _without_placeholders(options, failure)
         if learnt is options:
-            learnt = _with_inf_on_purpose(options, failure, self._were_finite.get(call.roles, ()))
+            learnt = _with_inf_on_purpose(
+                options, failure, was_finite=call.roles in self._were_finite
+            )
         checked = (x for x in failure.arrays if not naming.matches(x.path, learnt.ignore))
         arrays = tuple(filter(learnt.selection.is_violated_by, checked))
         if not failure.arrays or arrays or failure.boundary is not None:
@@ -62,16 +63,14 @@ class OptionInference:
         return None, learnt
 
 
-def _with_inf_on_purpose(
-    options: Options, failure: Failure, were_finite: Collection[str]
-) -> Options:
+def _with_inf_on_purpose(options: Options, failure: Failure, *, was_finite: bool) -> Options:
     """The options, with Inf allowed in the bad leaves where it is meant."""
     legal: list[str] = []
     for array in filter(options.selection.is_violated_by, failure.arrays):
         if not array.nan:
             alone = dataclasses.replace(failure, arrays=(array,))
-            legal += (paths := _meant_inf(alone, options, was_finite=array.path in were_finite))
-            if not paths and array.path not in were_finite:
+            legal += (paths := _meant_inf(alone, options, was_finite=was_finite))
+            if not (paths or was_finite):
                 break
     if not legal or options.allow_inf is True:
         return options
