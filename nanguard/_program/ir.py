@@ -98,6 +98,10 @@ class Op:
         return not is_local and (is_named or "axis_name" in self.params)
 
     @property
+    def only_moves_or_casts(self) -> bool:
+        return self.record.only_moves_data or self.name == "convert_element_type"
+
+    @property
     def hands_over(self) -> bool:
         """Whether it stands for an opened primitive, and only passes on what that computed."""
         return self.substitute is unchanged

@@ -24,7 +24,9 @@ def name_of(evidence: Evidence) -> str | None:
     op, calls = evidence.op, evidence.op.site.library_calls
     if op.backward or not all(source_lines.is_jax_file(code.co_filename) for code, _ in calls):
         return None
-    ops = (x for x in _program(evidence).ops if is_in_same_call(x, op) and _computes(x))
+    ops = (
+        x for x in _program(evidence).ops if is_in_same_call(x, op) and not x.only_moves_or_casts
+    )
     return public_name(op) if any(x.name != op.name for x in ops) else None
 
 
@@ -67,7 +69,3 @@ def _arguments(evidence: Evidence) -> list[float | str]:
 
 def _program(evidence: Evidence) -> Program:
     return evidence.recall.program(evidence.birth.path[:-1])
-
-
-def _computes(op: Op) -> bool:
-    return not (op.record.only_moves_data or op.name == "convert_element_type")

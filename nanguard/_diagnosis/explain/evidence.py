@@ -30,8 +30,8 @@ _LARGEST_MATRIX = 2048
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _once(method: _Method) -> _Method:
-    """As `functools.cache`, which would keep the evidence's arrays alive for ever."""
+def once(method: _Method) -> _Method:
+    """Caches a function of the evidence in it. `functools.cache` would keep its arrays for ever."""
 
     @functools.wraps(method)
     def remembered(self: "Evidence", *args: Hashable) -> Any:
@@ -118,7 +118,7 @@ class Evidence:
         """The operands at the culprit element, if the operation is elementwise."""
         return self.birth.operand_values()
 
-    @_once
+    @once
     def passage(self) -> list[tuple[Op, str]]:
         return trail.passage(self.search, self.birth)
 
@@ -143,7 +143,7 @@ class Evidence:
             return Chain([])
         return self._chain(position % len(self.step.inputs), last)
 
-    @_once
+    @once
     def _chain(self, position: int, last: bool) -> Chain:
         assert self.step is not None
         return self.lineage.follow(self.step.inputs[position], last=last)
@@ -164,7 +164,7 @@ class Evidence:
             return self.lineage.feeder(self.step, "nan") or self.lineage.feeder(self.step, "inf")
         return None
 
-    @_once
+    @once
     def constant(self) -> Element | None:
         """The element of the constant that `bad_operand` is."""
         return self.lineage.follow(self._bad_feeder).given if self._bad_feeder else None
@@ -174,7 +174,7 @@ class Evidence:
         """The function whose derivative the operation is a term of."""
         return derivatives.function_of(self.trace.for_replay, self.op)
 
-    @_once
+    @once
     def where(self) -> Op | None:
         """The `where` that discards the bad value, and yet lets it into a gradient."""
         with Contained():
@@ -203,7 +203,7 @@ class Evidence:
         matrix = self.step.operands[0][self.step.element.index[:-2]]
         return np.asarray(matrix, np.complex128 if np.iscomplexobj(matrix) else np.float64)
 
-    @_once
+    @once
     def condition(self) -> ElementOp | None:
         """The comparison that picked a constant, through `where` or `cond`."""
         *context, _ = self.birth.path
@@ -224,11 +224,15 @@ class Evidence:
         is_logic = step.op.name in ("and", "or", "reduce_and", "reduce_or", "clamp")
         return self._comparison(feeder) if is_logic and feeder else None
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether a replay reaches the birth under a trace, and not op by op."""
+        return self.search.compiled or any(isinstance(x, Mapped) for x in self.birth.path)
+
     def can_change(self, step: ElementOp) -> bool:
         """Whether a replay runs the step op by op, so that it can be given another result."""
-        context, path = step.element.context, self.birth.path
-        is_traced = self.search.compiled or any(isinstance(x, Mapped) for x in path)
-        return path[: len(context)] == context and not is_traced
+        context = step.element.context
+        return self.birth.path[: len(context)] == context and not self.is_traced
 
     def is_mended_by(self, step: ElementOp, result: np.ndarray) -> bool:
         """Whether the culprit element is finite if an earlier step gives this result instead."""

@@ -18,7 +18,7 @@ from nanguard._diagnosis.origin.passes import Pass
 from nanguard._diagnosis.origin.search import Search
 from nanguard._execution.executor import Finished, Path
 from nanguard._program.interpreter import ENDLESS, Tagged
-from nanguard._program.ir import Atom, Loop, Mapped, Op
+from nanguard._program.ir import Atom, Loop, Op
 from nanguard._render import text
 from nanguard._trouble import Contained
 
@@ -79,7 +79,7 @@ class _Sizes(NamedTuple):
 def find(evidence: Evidence, loops: Sequence[tuple[Element, Loop]]) -> Instability | None:
     """`loops` are those that the large values came through, oldest first, with their values."""
     path = evidence.birth.path
-    if evidence.search.compiled or any(isinstance(step, Mapped) for step in path):
+    if evidence.is_traced:
         return None
     for element, loop in loops:
         place = (*element.context, loop)

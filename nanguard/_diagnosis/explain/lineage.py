@@ -156,8 +156,7 @@ class Lineage:
         """The nearest step that did more than move or cast the element."""
 
         def through_copies(step: ElementOp) -> list[Element | None]:
-            is_copy = step.op.record.only_moves_data or step.op.name == "convert_element_type"
-            return [self._like_result(step, False)] if is_copy else []
+            return [self._like_result(step, False)] if step.op.only_moves_or_casts else []
 
         *_, end = self.walk(element, through_copies)
         return end if isinstance(end, ElementOp) else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
-from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.evidence import Evidence, once
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp, Lineage, kind_of
 from nanguard._diagnosis.origin import tags
 from nanguard._diagnosis.origin.birth import Birth
@@ -20,6 +20,7 @@ from nanguard._program.interpreter import Tagged, evaluate
 from nanguard._program.ir import Const, Loop, Mapped, Op, Var
 
 
+@once
 def birth_behind(evidence: Evidence) -> Birth | None:
     """The birth of a NaN that picked the operand at fault, if one did."""
     if evidence.step is None or any(type(x) is Mapped for x in evidence.birth.path):

@@ -12,7 +12,7 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain import describe
-from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.evidence import Evidence, once
 from nanguard._diagnosis.explain.facts import Fact, equation, fact
 from nanguard._diagnosis.explain.lineage import Element, ElementOp, Lineage
 
@@ -20,6 +20,7 @@ _MOST_TRIED = 2
 _NUDGE = 8  # units in the last place, so that the rounding that follows leaves some of it
 
 
+@once
 def behind(evidence: Evidence, position: int) -> ElementOp | None:
     """The saturated step behind one operand of the operation that failed."""
     can_saturate = any(op.record.limits for op in evidence.search.program.walk())

@@ -40,7 +40,9 @@ def birth_behind(evidence: Evidence) -> Birth | None:
 
 def true_result(step: ElementOp) -> float:
     """What the step's operands give in wider arithmetic."""
-    return float(_in_floats(step)[step.element.index])
+    if step.inputs:  # one element is enough
+        return float(_in_floats(step.op, [x.value for x in step.inputs]))
+    return float(_in_floats(step.op, step.operands)[step.element.index])
 
 
 def _can_wrap(op: Op) -> bool:
@@ -59,7 +61,7 @@ def _has_wrapped(step: ElementOp) -> bool:
 
 def _is_finite_without(evidence: Evidence, wrap: ElementOp) -> bool | None:
     """None unless the wrapped integers are only cast to floats, which can take the true ones."""
-    context, true = wrap.element.context, _in_floats(wrap)
+    context, true = wrap.element.context, _in_floats(wrap.op, wrap.operands)
     program = evidence.recall.program(context)
     readers = [op for op in program.ops if wrap.element.atom in op.inputs]
     are_casts = all(
@@ -73,11 +75,9 @@ def _is_finite_without(evidence: Evidence, wrap: ElementOp) -> bool | None:
     )
 
 
-def _in_floats(step: ElementOp) -> np.ndarray:
-    wide: list[Any] = [x.astype(np.float32) for x in step.operands]
-    if step.op.name != "convert_element_type":
-        types = {
-            key: None for key in ("preferred_element_type", "out_dtype") if key in step.op.params
-        }
-        wide = jaxprs.bind(jaxprs.on_one_device(step.op.eqn), wide, **types)
+def _in_floats(op: Op, operands: list[Any]) -> np.ndarray:
+    wide: list[Any] = [np.asarray(x, np.float32) for x in operands]
+    if op.name != "convert_element_type":
+        types = {key: None for key in ("preferred_element_type", "out_dtype") if key in op.params}
+        wide = jaxprs.bind(jaxprs.on_one_device(op.eqn), wide, **types)
     return np.asarray(wide[0])
