@@ -303,7 +303,7 @@ def check_sentences(report, run):
 
 def close(a, b):
     a = float(a) if isinstance(a, str) else a
-    return np.isclose(wide(a), b, rtol=2e-3, atol=0, equal_nan=True)
+    return np.isclose(wide(a), b, rtol=1e-3, atol=0, equal_nan=True)
 
 
 def steps_of(claims, run):
