@@ -9,9 +9,9 @@ PYTHON_newest := 3.12
 UPGRADE_newest := jax jaxlib
 SELECT_newest := --ignore tests/frameworks -m 'not framework'
 
-EXTRAS_demo := html,replay
-EXTRAS_bench := html,replay
-EXTRAS_test := html,prometheus,remote,replay,tensorboard,wandb
+EXTRAS_demo := fixes,html,replay
+EXTRAS_bench := fixes,html,replay
+EXTRAS_test := fixes,html,prometheus,remote,replay,tensorboard,wandb
 
 UV := .venvs/uv/bin/uv
 APT := $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get
@@ -43,9 +43,9 @@ lint: .venvs/$(JAX)/.has-test
 
 # The tests drive a real Prometheus and a real browser. Off Debian, put them on PATH yourself.
 programs:
-	@for program in prometheus promtool chromium; do command -v $$program >/dev/null || missing=1; done; \
+	@for program in prometheus promtool chromium patch; do command -v $$program >/dev/null || missing=1; done; \
 	if [ -n "$$missing" ]; then \
-		$(APT) update -qq && $(APT) install -qq -y --no-install-recommends prometheus chromium; \
+		$(APT) update -qq && $(APT) install -qq -y --no-install-recommends prometheus chromium patch; \
 	fi
 
 bench: .venvs/$(JAX)/.has-bench

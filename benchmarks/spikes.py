@@ -45,7 +45,7 @@ def train(run: Run, corrupted: Collection[int] = (), seed: int = 0) -> tuple[lis
     @jax.jit
     def step(state: Any, images: jax.Array, labels: jax.Array) -> Any:
         def loss_of(params: Any) -> jax.Array:
-            return digits.fixed_loss(digits.model.apply(params, images), labels)
+            return optax.softmax_cross_entropy(digits.model.apply(params, images), labels).mean()
 
         loss, grads = jax.value_and_grad(loss_of)(state[0])
         updates, moments = run.optimizer.update(grads, state[1], state[0])

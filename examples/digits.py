@@ -1,10 +1,15 @@
-"""Trains a classifier on scikit-learn's digits twice: with a common mistake, then with the fix.
+"""Trains a classifier on scikit-learn's digits with a common mistake, and mends it.
 
 The hand-written loss works until the model grows so sure of itself that a probability rounds to 0.
+nanguard then finds an edit. The example applies that diff to a copy of itself, and trains again.
 """
 
 import argparse
 import functools
+import runpy
+import subprocess
+import tempfile
+from pathlib import Path
 
 import flax.linen as nn
 import jax
@@ -32,32 +37,18 @@ model = Classifier()
 optimizer = optax.adam(3e-2)
 
 
-def faulty_loss(logits, labels):
+def cross_entropy(logits, labels):
     log_probabilities = jnp.log(jax.nn.softmax(logits))
     return -jnp.mean(jnp.sum(labels * log_probabilities, axis=-1))
 
 
-def fixed_loss(logits, labels):
-    log_probabilities = jax.nn.log_softmax(logits)
-    return -jnp.mean(jnp.sum(labels * log_probabilities, axis=-1))
-
-
-def update(loss_fn, state, batch):
+@functools.partial(jax.jit, donate_argnums=0)
+def train_step(state, batch):
     def loss_of(params):
-        return loss_fn(state.apply_fn(params, batch["image"]), batch["label"])
+        return cross_entropy(state.apply_fn(params, batch["image"]), batch["label"])
 
     loss, grads = jax.value_and_grad(loss_of)(state.params)
     return state.apply_gradients(grads=grads), loss
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def faulty_step(state, batch):
-    return update(faulty_loss, state, batch)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def fixed_step(state, batch):
-    return update(fixed_loss, state, batch)
 
 
 @functools.cache
@@ -95,6 +86,14 @@ def train(step):
             print(f"step {number:4}  loss {loss:.4f}  test accuracy {accuracy(state):.1%}")
 
 
+def mended_step(fix):
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "mended.py")
+        command = ["patch", "--silent", "--output", copy, fix.file]
+        subprocess.run(command, input=fix.diff, text=True, check=True)
+        return runpy.run_path(str(copy))["train_step"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bundle-dir", help="keep the failure here, for `nanguard replay`")
@@ -102,12 +101,11 @@ def main():
 
     print("Training with log(softmax(logits)):")
     try:
-        train(nanguard.watch(faulty_step, bundle_dir=bundle_dir))
+        train(nanguard.watch(train_step, find_fixes=True, bundle_dir=bundle_dir))
     except nanguard.NumericalInstabilityException as error:
         print(f"\n{type(error).__name__}: {error}\n")
-
-    print("Training with the hinted fix, log_softmax(logits):")
-    train(nanguard.watch(fixed_step))
+        print("Training with that diff applied:")
+        train(nanguard.watch(mended_step(error.report.fixes[0])))
 
 
 if __name__ == "__main__":

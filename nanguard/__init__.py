@@ -12,15 +12,16 @@ from nanguard._tools.bundles import Bundle, load_bundle
 from nanguard._tools.printing import print as print
 from nanguard._tools.printing import static_print
 from nanguard._version import __version__
-from nanguard._watch.api import diagnose, watch
+from nanguard._watch.api import diagnose, find_fixes, watch
 from nanguard.checks import check, check_finite, inspect, static_assert, summarize
-from nanguard.report import ArraySummary, Report
+from nanguard.report import ArraySummary, Fix, Report
 
 # `print` is left out, so that `from nanguard import *` does not replace the builtin.
 __all__ = [
     "ArraySummary",
     "Audit",
     "Bundle",
+    "Fix",
     "NanguardError",
     "NumericalInstabilityException",
     "Report",
@@ -34,6 +35,7 @@ __all__ = [
     "dump_jaxpr",
     "dump_stablehlo",
     "enable",
+    "find_fixes",
     "format_jaxpr",
     "format_stablehlo",
     "inspect",

@@ -18,16 +18,23 @@ import numpy as np
 
 from nanguard import _settings
 from nanguard._arrays import statistics
-from nanguard._errors import NanguardError, NumericalInstabilityException, UsageError, nearest
+from nanguard._diagnosis.fixes.files import overwrite
+from nanguard._errors import (
+    NanguardError,
+    NumericalInstabilityException,
+    UsageError,
+    import_extra,
+    nearest,
+)
 from nanguard._events import files
 from nanguard._inline.pending import sync
 from nanguard._program import source_lines
-from nanguard._render import page
+from nanguard._render import page, text
 from nanguard._switch import patching
-from nanguard._tools.bundles import load_bundle
+from nanguard._tools.bundles import Bundle, load_bundle
 from nanguard._trouble import brief
 from nanguard._version import __version__
-from nanguard.report import ArraySummary
+from nanguard.report import ArraySummary, Report
 
 _CLEAN, _NOT_FINITE, _BAD_USAGE = range(3)
 _MOST_CPU_DEVICES = 1024
@@ -64,12 +71,22 @@ def _parser() -> argparse.ArgumentParser:
 
     run = add("run", _run, usage="nanguard run (SCRIPT | -m MODULE) [ARGUMENT ...]")
     run.add_argument("words", nargs="+", metavar="SCRIPT", help="the program and its arguments")
-    replay = add("replay", _replay)
-    replay.add_argument("bundle")
-    replay.add_argument("--fn", metavar="MODULE:FUNCTION", help="run this step on the saved inputs")
-    replay.add_argument(
-        "--like", metavar="MODULE:FUNCTION", help="returns example arguments for --fn, as a tuple"
-    )
+    replay, fix = add("replay", _replay), add("fix", _fix)
+    for command in (replay, fix):
+        command.add_argument("bundle")
+        command.add_argument(
+            "--fn",
+            metavar="MODULE:FUNCTION",
+            required=command is fix,
+            help="run this step on the saved inputs",
+        )
+        command.add_argument(
+            "--like",
+            metavar="MODULE:FUNCTION",
+            help="returns example arguments for --fn, as a tuple",
+        )
+    fix.add_argument("--apply", action="store_true", help="write the first exact fix to its file")
+    fix.add_argument("--inexact", action="store_true", help="let --apply choose a value")
     report = add("report", _report)
     report.add_argument("bundle")
     report.add_argument("-o", "--output", help="by default, the bundle's path with .html")
@@ -113,20 +130,50 @@ def _replay(bundle: str, fn: str | None, like: str | None) -> int:
     if like and not fn:
         raise UsageError("--like gives the arguments of --fn. Pass that too.")
     opened = load_bundle(bundle)
+    report = _replayed(opened, fn, like)
+    print(report or f"{fn or opened.report.function} is finite on the saved inputs.")
+    return _NOT_FINITE if report else _CLEAN
+
+
+def _fix(bundle: str, fn: str, like: str | None, apply: bool, inexact: bool) -> int:
+    """Find edits of the source that mend a crash bundle's failing call."""
+    if inexact and not apply:
+        raise UsageError("--inexact says what --apply may write. Pass that too.")
+    import_extra("asttokens", "fixes")
+    report = _replayed(load_bundle(bundle), fn, like, find_fixes=True)
+    if report is None:
+        print(f"{fn} is finite on the saved inputs.", file=sys.stderr)
+        return _CLEAN
+    if not report.fixes:
+        print(report)
+        return _NOT_FINITE
+    # Only the first diff goes to stdout, so that it can be piped into `patch`.
+    print(text.fix_heading(best := report.fixes[0]), file=sys.stderr)
+    sys.stdout.write(best.diff)
+    for other in () if apply else report.fixes[1:]:
+        print(f"\nOr: {other}", end="", file=sys.stderr)
+    if not (apply and (best.is_exact or inexact)):
+        flags = "--apply" if best.is_exact else "--apply --inexact"
+        print(f"\nNothing was written. To write the first fix, pass {flags}.", file=sys.stderr)
+        return _NOT_FINITE
+    overwrite(best.file, *report._edits[0])
+    print(f"\nWrote {best.file}.", file=sys.stderr)
+    return _CLEAN
+
+
+def _replayed(opened: Bundle, fn: str | None, like: str | None, **options: Any) -> Report | None:
     if 1 < (devices := opened._devices_used()) <= _MOST_CPU_DEVICES:
         with contextlib.suppress(RuntimeError):  # too late, if the backend has started
             jax.config.update("jax_num_cpu_devices", devices)
     step, example = _resolve(fn), _resolve(like)
     try:
-        report = opened.replay(step, like=example)
+        return opened._replay(step, example, **options)
     except NanguardError:
         raise
     except Exception as error:  # status 1 would say that the NaN is still there
         frames = traceback.extract_tb(error.__traceback__)
         traceback.print_list([x for x in frames if not source_lines.is_jax_file(x.filename)])
         raise UsageError(f"{fn} failed on the saved inputs with {brief(error)}") from error
-    print(report or f"{fn or opened.report.function} is finite on the saved inputs.")
-    return _NOT_FINITE if report else _CLEAN
 
 
 def _resolve(reference: str | None) -> Any:

@@ -32,11 +32,12 @@ def _option(default: Any, accepts: Callable[[Any], object], expected: str, **mor
     return dataclasses.field(default=default, metadata=metadata)
 
 
-def _choice(*choices: object) -> Any:
+def _choice(*choices: object, **more: Any) -> Any:
     return _option(
         choices[0],
         lambda value: (type(value), value) in [(type(choice), choice) for choice in choices],
         "one of " + ", ".join(map(repr, choices)),
+        **more,
     )
 
 
@@ -114,6 +115,7 @@ class Keywords:
         variable=_settings.DIAGNOSE_TIMEOUT,
         tidy=lambda value: math.inf if value is None else value,
     )
+    find_fixes: bool = _choice(False, True, variable=_settings.FIND_FIXES)
     logger: Logger | None = _option(
         None, lambda value: hasattr(value, "error"), "a structlog or stdlib logger"
     )
@@ -158,7 +160,7 @@ class Options(Keywords):
     def how_to_set(self, option: str, value: int | list[str]) -> str:
         if not self.from_switch:
             return f"`{option}={value!r}`"
-        text = value if isinstance(value, int) else f'"{",".join(value)}"'
+        text = int(value) if isinstance(value, int) else f'"{",".join(value)}"'
         return f"NANGUARD_{option.upper()}={text}"
 
     def emit(self, event: str, message: str, **fields: Any) -> None:

@@ -175,6 +175,13 @@ DIAGNOSE_TIMEOUT: Setting[float] = Setting(
     120,
     "The default for `diagnose_timeout`; `inf` for no limit.",
 )
+FIND_FIXES = Setting(
+    "NANGUARD_FIND_FIXES",
+    "boolean",
+    _boolean,
+    False,
+    "The default for `find_fixes`: try edits after a failure, and put the diff in the report.",
+)
 BUNDLE_DIR: Setting[str | None] = Setting(
     "NANGUARD_BUNDLE_DIR",
     "folder or URL",

@@ -12,6 +12,7 @@ from nanguard._render import page, strict_json, text
 
 __all__ = [
     "ArraySummary",
+    "Fix",
     "Frame",
     "GrowthStage",
     "LibraryFrame",
@@ -143,6 +144,27 @@ class WhatIf:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Fix:
+    """An edit of one `file`, which has been run on the failing call. `diff` is a unified diff.
+
+    One that `is_exact` computes the same function in real arithmetic. Any other chooses a value
+    where mathematics gives none, and its `explanation` says which.
+    """
+
+    rule: str = ""
+    file: str = ""
+    diff: str = ""
+    is_exact: bool = False
+    explanation: str = ""
+
+    def __str__(self) -> str:
+        return f"{text.fix_heading(self)}\n\n{self.diff}"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Report:
     """What went wrong in one call. `str(report)` is the text that the exception shows."""
 
@@ -160,6 +182,8 @@ class Report:
     growth: tuple[GrowthStage, ...] = ()
     hint: str | None = None
     what_ifs: tuple[WhatIf, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    fix_status: str | None = None
     history: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     environment: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
     # For the HTML page only: too bulky for logs.
@@ -169,11 +193,15 @@ class Report:
 
     # The hint's sentences with their claims as data, for the tests to check.
     _facts: tuple[Any, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    # For `nanguard fix --apply`: each fix's file, before and after.
+    _edits: tuple[tuple[bytes, bytes], ...] = dataclasses.field(
+        default=(), compare=False, repr=False
+    )
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as strict JSON data, schema 1."""
         fields = dataclasses.asdict(self)
-        del fields["_exhibits"], fields["_facts"]
+        del fields["_exhibits"], fields["_facts"], fields["_edits"]
         return {"schema": _SCHEMA, **strict_json.strict(fields)}
 
     @classmethod

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from nanguard._diagnosis.fixes import catalogue
 from tests.helpers import ROOT, marked_by_imports, run
 
 pytestmark = pytest.mark.slow
@@ -65,3 +66,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def catalogue_table():
+    rows = ["| Rule | Exact | What it does | It writes, for example |", "|---|---|---|---|"]
+    for rule in catalogue.RULES:
+        form = str(rule.forms[rule.name == "log-space"]).replace("|", "\\|")
+        exact = "yes" if rule.is_exact else "no"
+        rows.append(f"| `{rule.name}` | {exact} | {rule.explanation} | {form} |")
+    return "\n".join(rows) + "\n"
+
+
+def test_the_manual_lists_the_catalogue():
+    assert (ROOT / "docs/fixes.md").read_text().endswith(catalogue_table())

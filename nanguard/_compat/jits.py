@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ _IN_CACHE_KEY = (
     "default_matmul_precision",
     "enable_x64",
 )
+_serial_numbers = itertools.count()
 
 
 def current_trace() -> object:
@@ -148,3 +150,18 @@ def _info(jitted: Jitted) -> Any:
     on_cache_miss = inspect.unwrap(jitted.__getstate__()["cache_miss"])
     cells = zip(on_cache_miss.__code__.co_freevars, on_cache_miss.__closure__, strict=True)
     return dict(cells)["jit_info"].cell_contents
+
+
+@contextlib.contextmanager
+def apart_from_cached_traces() -> Iterator[None]:
+    """Inside, this thread finds none of JAX's cached traces, and nobody finds those that it adds.
+
+    `jax.make_user_context` is meant for this, but making one empties every cache. So this sets
+    another part of their key, which only tidies file names, to a pattern that matches nothing.
+    """
+    key = private("config.trace_context")
+    outside = key()
+    with private("config.hlo_source_file_canonicalization_regex")(f"(?!){next(_serial_numbers)}"):
+        if key() == outside:
+            raise CannotReplay(f"jax {jax.__version__} cannot be kept from its cached traces")
+        yield

@@ -15,6 +15,8 @@ from nanguard._diagnosis.explain import (
 )
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.finding import Finding
+from nanguard._diagnosis.fixes import catalogue
+from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.origin.locate import Locator
 from nanguard._diagnosis.origin.search import ReturnsConstant, Search
 from nanguard._diagnosis.origin.tagger import Question, Targets
@@ -94,13 +96,17 @@ def _explained(evidence: Evidence, found: Finding, is_compiled_only: bool) -> It
     yield (
         found := dataclasses.replace(found, could_be_meant=hints.could_be_meant(cause, evidence))
     )
-    if cause != "overflow":
-        return
-    grown = growth.follow(evidence)
-    yield (found := dataclasses.replace(found, growth=grown, hint=found.hint + grown.facts))
-    if loop := instability.find(evidence, grown.loops):
-        onset, rate, hint = loop
-        yield dataclasses.replace(found, cause="divergence", onset=onset, rate=rate, hint=hint)
+    if cause == "overflow":
+        grown = growth.follow(evidence)
+        yield (found := dataclasses.replace(found, growth=grown, hint=found.hint + grown.facts))
+        if loop := instability.find(evidence, grown.loops):
+            onset, rate, hint = loop
+            yield dataclasses.replace(found, cause="divergence", onset=onset, rate=rate, hint=hint)
+            return
+    fault = Fault(
+        evidence, causes.decide(evidence, is_compiled_only=False) if is_compiled_only else cause
+    )
+    yield dataclasses.replace(found, fault=fault, hint=(*found.hint, *catalogue.advice(fault)))
 
 
 def _origin_of(evidence: Evidence) -> Finding:

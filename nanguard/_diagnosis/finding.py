@@ -4,6 +4,7 @@ import dataclasses
 
 from nanguard._diagnosis.explain.facts import Sentence
 from nanguard._diagnosis.explain.growth import Growth
+from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.origin.birth import Birth
 from nanguard.report import ArraySummary, Origin, TrailStep
 
@@ -14,6 +15,7 @@ class Finding:
 
     Attributes:
         birth: The origin, with its arrays.
+        fault: What a fix starts from. None if no edit should be looked for.
         is_given: Whether the bad value was written, or came in, and no arithmetic made it.
         is_copied: Whether it then reached the results with no arithmetic on the way.
         could_be_meant: Whether working programs return such a value, as they do padding.
@@ -29,6 +31,7 @@ class Finding:
     onset: int | None = None
     rate: float | None = None
     birth: Birth | None = None
+    fault: Fault | None = None
     is_given: bool = False
     is_copied: bool = False
     could_be_meant: bool = False

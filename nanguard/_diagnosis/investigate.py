@@ -28,6 +28,7 @@ from nanguard._diagnosis.blame import blame
 from nanguard._diagnosis.explain import describe, facts
 from nanguard._diagnosis.explain.facts import Sentence, fact
 from nanguard._diagnosis.finding import Finding
+from nanguard._diagnosis.fixes import catalogue, search
 from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._diagnosis.trial import NotReproducible, Trial
 from nanguard._errors import CannotReplay, LibraryReadsValues
@@ -48,6 +49,8 @@ INEXACT = (
     "The inputs were rebuilt by running earlier steps again, which gave slightly different "
     "numbers, as kernels that are not deterministic do; keep_inputs=True keeps the exact ones."
 )
+_NOT_THE_CODES = ("bad_input", "divergence", "index_out_of_range", "outside_domain")
+INTERRUPTED = "The search for one was interrupted."
 
 
 class Diagnosis(NamedTuple):
@@ -112,8 +115,18 @@ def diagnose(failure: Failure, past: Past, options: Options) -> Diagnosis:
             shown = exhibits.collect(finding.origin, finding.birth.result)
             report = dataclasses.replace(report, _exhibits=shown)
     operands = finding.birth.operands if finding.birth else []
-    ran_out = investigation.session.budget.shortfall is not None
-    return Diagnosis(report, operands, finding.was_interrupted, ran_out)
+    ran_out, was_interrupted = (
+        investigation.session.budget.shortfall is not None,
+        finding.was_interrupted,
+    )
+    try:
+        with Contained(), undisturbed():
+            found, status = investigation.fixes(finding)
+            fixes, edits = tuple(x.fix for x in found), tuple(x[1:] for x in found)
+            report = dataclasses.replace(report, fixes=fixes, fix_status=status, _edits=edits)
+    except KeyboardInterrupt:
+        report, was_interrupted = dataclasses.replace(report, fix_status=INTERRUPTED), True
+    return Diagnosis(report, operands, was_interrupted, ran_out)
 
 
 def _announce(seen: Report, seconds: float) -> None:
@@ -342,6 +355,24 @@ class _Investigation:
 
     def _trial(self, replay: Replay) -> Trial:
         return Trial(replay, self.options.selection, self.session)
+
+    def fixes(self, finding: Finding) -> search.Outcome:
+        fault = None if finding.cause == "divergence" else finding.fault
+        fault = fault if fault and catalogue.may_be_mended(fault) else None
+        if not self.options.find_fixes:
+            setting = self.options.how_to_set("find_fixes", True)
+            how_to_ask = f"To try edits and get a diff, set {setting}."
+            return search.Outcome(status=how_to_ask if fault else None)
+        if finding.was_interrupted:
+            return search.Outcome(status=INTERRUPTED)
+        if finding.origin is None:
+            return search.Outcome(status="There is no origin to start from.")
+        outcome = search.Outcome(status=f"No rule fits this fault ({finding.cause}).")
+        if fault is not None:
+            outcome = search.find(self._trial(fault.evidence.replay), fault)
+        if outcome.found or finding.cause not in _NOT_THE_CODES:
+            return outcome
+        return search.Outcome(status=f"{outcome.status} Look at the data and the settings.")
 
     def hint(self, finding: Finding) -> tuple[Sentence, ...]:
         parts = what_ifs.with_what_helped(finding.hint, self.tried)

@@ -81,11 +81,11 @@ def _in_float32(trial: Trial, birth: Birth) -> WhatIf | None:
     if not (_has_narrow_floats(trial.replay) and isinstance(birth.path[-1], Op) and arguments):
         return None
     # Tracing again matters: a constant such as 1e-8 is already 0 in a float16 jaxpr.
-    wide = {path: retype.widened(x) for path, x in trial.replay.inputs if retype.is_narrow(x)}
+    wide = {path: retype.FLOAT32.cast(x) for path, x in trial.replay.inputs if retype.is_narrow(x)}
     arguments = naming.with_argument_leaves(fn, *arguments, wide)
     trace, inputs = capture.capture(fn, arguments), capture.traced_inputs(fn, arguments)
     replay = Replay(fn=fn, load=lambda: (inputs, arguments), trace=lambda: trace)
-    finite = dataclasses.replace(trial, replay=replay).is_finite_in(retype.InFloat32())
+    finite = dataclasses.replace(trial, replay=replay).is_finite_in(retype.Widened(retype.FLOAT32))
     # Where the code itself names a narrow dtype, its constants and random bits are still narrow.
     is_telling = finite or not _has_narrow_floats(replay)
     return WhatIf(change=_IN_FLOAT32, finite=finite) if is_telling else None

@@ -1,17 +1,27 @@
 """Runs operations in other arithmetic than the program asks for."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 from nanguard._compat import jaxprs
 from nanguard._program.interpreter import Interpreter, Tagged
 from nanguard._program.ir import Const, Op
 
 _HIGHEST = lax.Precision.HIGHEST, lax.Precision.HIGHEST
+# Their parameters hold the function that combines, traced for the narrow type.
+_SCATTERS: dict[str, Any] = {
+    "scatter-add": lax.scatter_add,
+    "scatter-max": lax.scatter_max,
+    "scatter-min": lax.scatter_min,
+    "scatter-mul": lax.scatter_mul,
+}
 
 
 def is_narrow(x: Any) -> bool:
@@ -21,39 +31,99 @@ def is_narrow(x: Any) -> bool:
     return is_float and dtype.itemsize < 4
 
 
-def widened(x: Any) -> Any:
-    return lax.convert_element_type(x, jnp.float32) if is_narrow(x) else x
+@dataclasses.dataclass(frozen=True)
+class Width:
+    """The least number of `bits` that a float is to have; and a signed integer, if `integers`.
 
+    64 bits need `jax.enable_x64`.
+    """
 
-def in_float32(op: Op, operands: Sequence[Any]) -> list[Any]:
-    """The operation's results, with float32 wherever it has a narrower float."""
-    operands = list(map(widened, operands))
-    if op.name == "scatter-add":  # its parameters hold an addition in the narrow type
-        numbers, mode = op.params["dimension_numbers"], op.params["mode"]
-        return [lax.scatter_add(*operands[:3], numbers, mode=mode)]  # type: ignore[call-arg]
-    if op.name == "bitcast_convert_type":
-        results = op.apply([operands[0].astype(op.inputs[0].aval.dtype)])
-    elif op.substitute is not None and op.name == "mul":
-        results = [jnp.multiply(*operands)]
-    elif wider := {k: np.dtype("float32") for k, v in op.params.items() if is_narrow(v)}:
-        results = jaxprs.bind(op.eqn, operands, **wider)
-    else:
-        results = op.apply(operands)
-    return list(map(widened, results))
+    bits: int
+    integers: bool = False
 
+    def of_dtype(self, dtype: Any) -> Any:
+        if not isinstance(dtype, np.dtype):
+            return dtype
+        if dtype.kind == "c":
+            return np.dtype(f"complex{max(2 * self.bits, 8 * dtype.itemsize)}")
+        if dtype.itemsize * 8 < self.bits and jnp.issubdtype(dtype, jnp.floating):
+            return np.dtype(f"float{self.bits}")
+        is_short = dtype.kind == "i" or (dtype.kind == "u" and dtype.itemsize < 4)  # not a PRNG's
+        return np.dtype(f"int{self.bits}") if self.integers and is_short else dtype
 
-class InFloat32(Interpreter):
-    def constant(self, const: Const) -> Tagged:
-        return Tagged(widened(const.value) if is_narrow(const.aval) else const.value)
+    def changes(self, x: Any) -> bool:
+        """For an array, a type or a dtype."""
+        dtype = getattr(x, "dtype", x)
+        return isinstance(dtype, np.dtype) and self.of_dtype(dtype) != dtype
+
+    def cast(self, x: Any) -> Any:
+        if not self.changes(x):
+            return x
+        wide = self.of_dtype(x.dtype)
+        return (
+            lax.convert_element_type(x, wide) if isinstance(x, jax.Array) else np.asarray(x, wide)
+        )
 
     def compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
-        return in_float32(op, operands)
+        """The operation's results, in this width. One that depends on its dtypes keeps them."""
+        operands = list(map(self.cast, operands))
+        if op.name in _SCATTERS:
+            numbers, mode = op.params["dimension_numbers"], op.params["mode"]
+            return [_SCATTERS[op.name](*operands[:3], numbers, mode=mode)]
+        if _depends_on_its_dtypes(op):
+            pairs = zip(operands, op.inputs, strict=True)
+            results = op.apply(
+                [x.astype(a.aval.dtype) if self.changes(a.aval) else x for x, a in pairs]
+            )
+        elif op.substitute is not None and op.name == "mul":
+            results = [jnp.multiply(*operands)]
+        elif wider := {
+            k: self.of_dtype(v)
+            for k, v in op.params.items()
+            if isinstance(v, np.dtype) and self.changes(v)
+        }:
+            results = jaxprs.bind(op.eqn, operands, **wider)
+        else:
+            results = op.apply(operands)
+        return list(map(self.cast, results))
+
+
+FLOAT32, FLOAT64 = Width(32), Width(64)
+
+
+def _depends_on_its_dtypes(op: Op) -> bool:
+    """It reads bits, or was given code or result types for these dtypes, as a callback is."""
+    if op.hands_over:
+        return False
+    is_typed = "result_avals" in op.params or any(True for _ in jaxprs_in_params(op.params))
+    return (
+        is_typed
+        or op.name in ("bitcast_convert_type", "nextafter")
+        or op.name.startswith("random_")
+    )
+
+
+class Widened(Interpreter):
+    def __init__(self, width: Width) -> None:
+        self.width = width
+
+    @property
+    def kind(self) -> object:
+        return type(self), self.width
+
+    def constant(self, const: Const) -> Tagged:
+        if isinstance(const.value, jax.Array) or not hasattr(const.aval, "dtype"):
+            return Tagged(self.width.cast(const.value))
+        return Tagged(self.width.cast(np.asarray(const.value, const.aval.dtype)))
+
+    def compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+        return self.width.compute(op, operands)
 
     def unobserved(self) -> Interpreter:
-        return self
+        return Widened(self.width)
 
     def room_for(self, aval: Any, neighbours: Sequence[Tagged]) -> Any:
-        return widened(super().room_for(aval, neighbours))
+        return self.width.cast(super().room_for(aval, neighbours))
 
 
 def rounds_its_factors(op: Op, platform: str) -> bool:

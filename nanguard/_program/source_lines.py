@@ -27,7 +27,7 @@ CallSite = tuple[CodeType, int]  # a function, and the offset of the call that i
 
 _USER, _INSTALLED, _FRAMEWORK, _JAX = range(4)
 _FRAMEWORKS = ("flax", "optax", "equinox", "haiku", "diffrax", "numpyro", "chex", "jaxtyping")
-_JAX_LIBRARY_PARTS = ("numpy", "nn", "scipy", "random", "image")
+_JAX_LIBRARY_PARTS = ("numpy", "nn", "ops", "scipy", "random", "image")
 _RETURNS_A_CALL = re.compile(r"return (?:super\(\))?[\w.]+\(([\w*=, ]*)\)")
 _OPERATORS = vars(operator).keys() - {"__call__"}
 

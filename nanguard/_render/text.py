@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nanguard.report import ArraySummary, Frame, GrowthStage, Origin, Report, WhatIf
+    from nanguard.report import ArraySummary, Fix, Frame, GrowthStage, Origin, Report, WhatIf
 
 _WIDTH = 100
 _MARGIN = " " * 11
@@ -48,6 +48,14 @@ def format_report(report: Report) -> str:
         lines += _section("Hint", report.hint)
     for what_if in report.what_ifs:
         lines += _section("Tried", tried(what_if, report))
+    for fix in report.fixes[:1]:
+        lines += [
+            *_section("Fix", fix_heading(fix)),
+            "",
+            *(f"  {x}" for x in fix.diff.splitlines()),
+        ]
+    if report.fix_status:
+        lines += _section("Fix" * (not report.fixes), report.fix_status)
     if not has_diverged and (grown := _history(report.history)):
         lines += _section("History", grown)
     lines.append("")
@@ -101,6 +109,10 @@ def tried(what_if: WhatIf, report: Report) -> str:
     return f"{healthy if what_if.finite else 'still fails'} {what_if.change}"
 
 
+def fix_heading(fix: Fix) -> str:
+    return f"{fix.rule} ({'exact' if fix.is_exact else 'not exact'}). {fix.explanation}"
+
+
 def growth_stage(stage: GrowthStage) -> str:
     where = f"{stage.primitive or 'a constant'} ({place(stage.file, stage.line)}"
     where += f", {stage.scope})" if stage.scope else ")"
@@ -134,10 +146,10 @@ def type_name(array: Any) -> str:
 def place(file: str | None, line: int | None) -> str:
     if not file:
         return "an unknown line"
-    return f"{_cell(file) or os.path.basename(file)}:{line}"
+    return f"{cell(file) or os.path.basename(file)}:{line}"
 
 
-def _cell(file: str) -> str | None:
+def cell(file: str) -> str | None:
     """A notebook gives each cell a file with a random name."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     kind_and_name = shell.compile.format_code_name(file) if shell else None

@@ -92,6 +92,9 @@ class Bundle:
             like: Needed if the arguments hold objects that a bundle cannot. It returns example
                 arguments as a tuple, and their arrays are replaced with the saved ones.
         """
+        return self._replay(fn, like)
+
+    def _replay(self, fn: Callable[..., Any] | None, like: Any, **changes: Any) -> Report | None:
         with jax.enable_x64(bool(self._manifest.get("x64"))):
             if fn is None:
                 return self._run_exported()
@@ -104,7 +107,9 @@ class Bundle:
             if not isinstance(fn, Watched):
                 saved = {**vars(self._selection()), "at": self._strings("at")}
                 options = dataclasses.replace(options, **saved)
-            return one_call.report_of(bare(fn), options, (args, kwargs))
+            return one_call.report_of(
+                bare(fn), dataclasses.replace(options, **changes), (args, kwargs)
+            )
 
     def _run_exported(self) -> Report | None:
         self._require("program", "Give the step with --fn module:function (fn= in Python).")

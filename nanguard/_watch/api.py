@@ -1,4 +1,4 @@
-"""`watch` and `diagnose`."""
+"""`watch`, `diagnose` and `find_fixes`."""
 
 import dataclasses
 import functools
@@ -9,13 +9,14 @@ from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from nanguard import _options, _settings
 from nanguard._compat import jits
-from nanguard._errors import UsageError
+from nanguard._diagnosis import investigate
+from nanguard._errors import Inputs, UsageError, import_extra
 from nanguard._options import Keywords, Options
 from nanguard._program import capture
-from nanguard._trouble import hides_frames, warn
+from nanguard._trouble import hides_frames, own_logger, warn
 from nanguard._watch import one_call
 from nanguard._watch.wrapper import Watched, bare
-from nanguard.report import Report
+from nanguard.report import Fix, Report
 
 _Keywords = ParamSpec("_Keywords")
 _P = ParamSpec("_P")
@@ -87,6 +88,7 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         keep_stable: Keep a few states on the host, so that the exception has one from before
             things went wrong.
         diagnose_timeout: Seconds, after which the report so far is raised.
+        find_fixes: After a failure, try edits of the source, and put the diff in the report.
         logger: A structlog or stdlib logger.
     """
     parsed = _options.parse(options)
@@ -117,11 +119,39 @@ def diagnose(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report | N
     arguments, so those are neither donated nor changed. Given a watched function, this uses its
     options.
     """
+    return _report_of("diagnose", fn, (args, kwargs))
+
+
+@hides_frames
+def find_fixes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Fix]:
+    """Edits of your source that mend this call's NaN or Inf, the best first.
+
+    Each has been run on the call, and checked against the unedited step. No file is written. The
+    list is empty if the call is healthy, or if no edit is right; then a warning says why.
+
+    Example:
+        >>> for fix in nanguard.find_fixes(train_step, state, batch):
+        ...     print(fix.diff)
+    """
+    import_extra("asttokens", "fixes")
+    report = _report_of("find_fixes", fn, (args, kwargs), find_fixes=True)
+    if report is None:
+        return []
+    if report.fix_status == investigate.INTERRUPTED:
+        raise KeyboardInterrupt
+    if not report.fixes:
+        own_logger().warning("nanguard has no fix for %s. %s", report.function, report.fix_status)
+    return list(report.fixes)
+
+
+def _report_of(asker: str, fn: Any, arguments: Inputs, **changes: Any) -> Report | None:
     if not callable(fn):
-        raise UsageError(f"diagnose needs a function, and got {type(fn).__name__}.")
+        raise UsageError(f"{asker} needs a function, and got {type(fn).__name__}.")
+    args, kwargs = arguments
     if isinstance(fn, types.MethodType) and _is_compiled(fn.__func__):
         args, fn = (fn.__self__, *args), fn.__func__
-    return one_call.report_of(bare(fn), options_of(fn), (args, kwargs))
+    options = dataclasses.replace(options_of(fn), **changes)
+    return one_call.report_of(bare(fn), options, (args, kwargs))
 
 
 def options_of(fn: object) -> Options:

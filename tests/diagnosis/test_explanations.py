@@ -37,7 +37,7 @@ CAUSES = {
     "bad_input": (lambda x: x * 2, [1, np.nan], "older than this call"),
     "bad_constant": (lambda x: jnp.where(x > 0, x, jnp.nan), [1, -1], "NaN is a constant at"),
     "outside_domain": (lambda x: jnp.sqrt(x - 3), [1, 4], "1 - 3 = -2"),
-    "pole": (lambda x: jnp.log(nn.softmax(x)), [0, 150], "underflow at"),
+    "pole": (lambda x: jnp.log(nn.softmax(x)), [0, 150], "underflow on the same line"),
     "singular_derivative": (lambda x: jax.grad(jnp.linalg.norm)(x), [0, 0], "derivative of sqrt"),
     "masked_gradient": (masked_log, [0, 2], "The `where` at"),
     "mask": (lambda x: nn.softmax(jnp.where(x > 5, x, -jnp.inf)), [1, 2], "-Inf is a constant"),

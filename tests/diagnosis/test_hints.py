@@ -1,6 +1,5 @@
-"""Each piece of advice is applied, and the result compared with a float64 or closed-form answer."""
+"""What hints say of a fault. The edits that they advise are run in `tests/fixes`."""
 
-import math
 import re
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, nn
-from jax.scipy import special, stats
+from jax.scipy import stats
 
 import nanguard
 from tests import training
@@ -18,18 +17,6 @@ from tests.helpers import BAD, GOOD, failure
 pytestmark = pytest.mark.slow
 
 MASK = np.array([False, True, True])
-
-
-def in_float64(fn):
-    def exact(x):
-        with jax.enable_x64(True):
-            return np.asarray(fn(jnp.asarray(x, jnp.float64)))
-
-    return exact
-
-
-def shielded(f, ok, safe, other):
-    return lambda x: jnp.where(ok(x), f(jnp.where(ok(x), x, safe)), other).sum()
 
 
 def steadiness(floor):
@@ -44,275 +31,90 @@ def largest(x):
     return jax.ops.segment_max(x, np.array([0, 0, 2]), 3)
 
 
-def case(cause, words, x, broken, mended, true=None):
-    """`true` is the answer, or a function of `x`; by default the broken function in float64."""
-    x = np.float32(x) if isinstance(x, list) else x
-    return pytest.param(
-        cause, words, x, broken, mended, in_float64(broken) if true is None else true, id=words
-    )
+def masked_matmul(x):
+    return jax.grad(lambda w: jnp.where(MASK, x[:, None] @ w, 0).sum())(jnp.ones(1))
 
 
-CASES = [
-    case(
-        "pole",
-        "logistic(20) = 1",
-        [20],
-        lambda x: jnp.log1p(-nn.sigmoid(x)),
-        lambda x: nn.log_sigmoid(-x),
-    ),
-    case("pole", "log_softmax", [0, 150], lambda x: jnp.log(nn.softmax(x)), nn.log_softmax),
-    case("pole", "log_sigmoid` of", [-150], lambda x: jnp.log(nn.sigmoid(x)), nn.log_sigmoid),
-    case("pole", "logsumexp` of", [-150, -151], lambda x: jnp.log(jnp.exp(x).sum()), nn.logsumexp),
-    case("pole", "logcdf", [-20], lambda x: jnp.log(stats.norm.cdf(x)), stats.norm.logcdf),
-    case(
-        "pole",
-        "logs of the factors",
-        [1e-30] * 2,
-        lambda x: jnp.log(x.prod()),
-        lambda x: jnp.log(x).sum(),
-    ),
-    case(
-        "pole",
-        "Work with logs",
-        [-150],
-        lambda x: jnp.log(2 * jnp.exp(x)),
-        lambda x: math.log(2) + x,
-    ),
-    case(
-        "pole",
-        "log_sigmoid(-x)",
-        [20],
-        lambda x: jnp.log(1 - nn.sigmoid(x)),
-        lambda x: nn.log_sigmoid(-x),
-    ),
-    case(
-        "pole",
-        "softplus(-2 * x)",
-        [10],
-        lambda x: jnp.log(1 - jnp.tanh(x) ** 2),
-        lambda x: 2 * (jnp.log(2) - x - nn.softplus(-2 * x)),
-    ),
-    case("pole", "expm1", [-1e-9], lambda x: 1 / (1 - jnp.exp(x)), lambda x: 1 / -jnp.expm1(x)),
-    case(
-        "pole",
-        "sin(x / 2)",
-        [1e-4],
-        lambda x: jnp.log(1 - jnp.cos(x)),
-        lambda x: jnp.log(2 * jnp.sin(x / 2) ** 2),
-    ),
-    case(
-        "pole",
-        "other tail",
-        [6, 7],
-        lambda x: jnp.log(stats.norm.cdf(x[1]) - stats.norm.cdf(x[0])),
-        lambda x: jnp.log(stats.norm.sf(x[0]) - stats.norm.sf(x[1])),
-    ),
-    case(
-        "pole",
-        "xlogy",
-        [0.5, 0],
-        lambda p: p * jnp.log(p),
-        lambda p: special.xlogy(p, p),
-        [-math.log(2) / 2, 0],
-    ),
-    case(
-        "pole",
-        "d == 0, 1, d",
-        [0, 2],
-        lambda n: 3 * n / n,
-        lambda n: 3 * n / jnp.where(n == 0, 1, n),
-        [0, 3],
-    ),
-    case(
-        "pole",
-        "logits, where=mask",
-        [150, 1, 2],
-        lambda x: (p := nn.softmax(x) * MASK) / p.sum(),
-        lambda x: nn.softmax(x, where=MASK),
-    ),
-    case(
-        "pole",
-        "in float32 avoids",
-        np.float16([0, 1]),
-        lambda x: x / (x + 1e-8),
-        lambda x: (y := x.astype(jnp.float32)) / (y + 1e-8),
-    ),
-    case(
-        "outside_domain",
-        "Subtract before squaring",
-        [1000.01, 1000.02, 1000.04],
-        lambda x: jnp.sqrt((x * x).mean() - x.mean() ** 2),
-        lambda x: jnp.sqrt(jnp.var(x)),
-    ),
-    case(
-        "outside_domain",
-        "jnp.maximum(x, 0)",
-        [1, 1 + 2**-23],
-        lambda x: jnp.sqrt(x[0] - x[1]),
-        lambda x: jnp.sqrt(jnp.maximum(x[0] - x[1], 0)),
-        0,
-    ),
-    case(
-        "outside_domain",
-        "jnp.clip",
-        [1 + 2**-23],
-        jnp.arccos,
-        lambda x: jnp.arccos(jnp.clip(x, -1, 1)),
-        [0],
-    ),
-    case(
-        "overflow",
-        "softplus(x)",
-        [100],
-        lambda x: jnp.log1p(jnp.exp(x)) * 2,
-        lambda x: nn.softplus(x) * 2,
-    ),
-    case(
-        "overflow",
-        "logsumexp`, which",
-        [100, 99],
-        lambda x: jnp.log(jnp.exp(x).sum()),
-        nn.logsumexp,
-    ),
-    case(
-        "overflow",
-        "ratio of exponentials",
-        [100, 99],
-        lambda x: (e := jnp.exp(x)) / e.sum(),
-        nn.softmax,
-    ),
-    case(
-        "overflow",
-        "Mask the exponent",
-        [100, 1, 2],
-        lambda x: jnp.exp(x) * np.float32(MASK),
-        lambda x: jnp.exp(jnp.where(MASK, x, -jnp.inf)),
-    ),
-    case(
-        "overflow",
-        "squared for a root",
-        [3e20, 4e20],
-        jnp.linalg.norm,
-        lambda x: (s := jnp.abs(x).max()) * jnp.linalg.norm(x / s),
-    ),
-    case(
-        "overflow",
-        "scale before the cast",
-        [2**17],
-        lambda x: x.astype(jnp.float16),
-        lambda x: (x / 8).astype(jnp.float16).astype(jnp.float32) * 8,
-        [2**17],
-    ),
-    case(
-        "integer_overflow",
-        "Convert to a float",
-        np.int32([70000]),
-        lambda n: jnp.sqrt(n * 40000),
-        lambda n: jnp.sqrt(n * 40000.0),
-    ),
-    case(
-        "mask",
-        "softmax(x, where=mask)",
-        [1, 2, 3],
-        lambda x: nn.softmax(jnp.where(x > 5, x, -jnp.inf)),
-        lambda x: nn.softmax(x, where=x > 5),
-        [0, 0, 0],
-    ),
-    case(
-        "mask",
-        "w == 0, 0, x",
-        [0, 2, 3],
-        lambda w: w * jnp.where(MASK, 1.0, -jnp.inf),
-        lambda w: w * jnp.where(w == 0, 0, jnp.where(MASK, 1.0, -jnp.inf)),
-        [0, 2, 3],
-    ),
-    case("empty_reduction", "pad by less", [1, 2], max_pool(2), max_pool(1), [2]),
-    case(
-        "empty_reduction",
-        "count > 0",
-        [1, 2, 3],
-        largest,
-        lambda x: jnp.where(np.array([2, 0, 1]) > 0, largest(x), 0),
-        [2, 0, 3],
-    ),
-    case(
-        "index_out_of_range",
-        "The index 4 is out of range for an axis of size 4",
-        np.int32([1, 4]),
-        lambda i: jnp.take(GOOD, i),
-        lambda i: jnp.take(GOOD, i - 1),
-        [1, 4],
-    ),
-    case(
-        "singular_matrix",
-        "lstsq",
-        [[1, 1], [1, 1]],
-        lambda a: jnp.linalg.solve(a, jnp.ones(2)),
-        lambda a: jnp.linalg.lstsq(a, jnp.ones(2))[0],
-        [0.5, 0.5],
-    ),
-    case(
-        "singular_derivative",
-        "derivative of sqrt",
-        [0, 4],
-        jax.grad(lambda x: jnp.sqrt(x).sum()),
-        jax.grad(shielded(jnp.sqrt, lambda x: x > 0, 2.0, 0)),
-        [0, 0.25],
-    ),
-    case(
-        "singular_derivative",
-        "derivative of acos",
-        [1, 0],
-        jax.grad(lambda x: jnp.arccos(x).sum()),
-        jax.grad(shielded(jnp.arccos, lambda x: x < 1, 0.5, 0)),
-        [0, -1],
-    ),
-    case(
-        "singular_derivative",
-        "One of 1e-18 is safe",
-        [[0, 3], [0, 4]],
-        lambda x: steadiness(1e-30)(x)[1],
-        lambda x: steadiness(1e-18)(x)[1],
-    ),
-    case(
-        "singular_derivative",
-        "without the decomposition",
-        [[2, 0], [0, 2]],
-        jax.hessian(lambda a: jnp.log(jnp.linalg.eigvalsh(a)).sum()),
-        jax.hessian(lambda a: jnp.linalg.slogdet(a)[1]),
-        -np.einsum("il,jk->ijkl", np.eye(2), np.eye(2)) / 4,
-    ),
-    case(
-        "masked_gradient",
-        "second `where`",
-        [0, 2],
-        jax.grad(lambda x: jnp.where(x > 0, jnp.log(x), 0).sum()),
-        jax.grad(shielded(jnp.log, lambda x: x > 0, 1.0, 0)),
-        [0, 0.5],
-    ),
-    case(
-        "masked_gradient",
-        "before any arithmetic",
-        [np.nan, 2, 3],
-        lambda x: jax.grad(lambda w: jnp.where(MASK, x[:, None] @ w, 0).sum())(jnp.ones(1)),
-        lambda x: jax.grad(lambda w: jnp.where(MASK, jnp.where(MASK, x, 0)[:, None] @ w, 0).sum())(
-            jnp.ones(1)
+def summed_gradient(f):
+    return jax.grad(lambda x: f(x).sum())
+
+
+HINTS = {
+    "pole": [
+        ("logistic(20) = 1", [20], lambda x: jnp.log1p(-nn.sigmoid(x))),
+        ("log_softmax(x)", [0, 150], lambda x: jnp.log(nn.softmax(x))),
+        ("log_sigmoid(x)", [-150], lambda x: jnp.log(nn.sigmoid(x))),
+        ("logsumexp", [-150, -151], lambda x: jnp.log(jnp.exp(x).sum())),
+        ("norm.logcdf", [-20], lambda x: jnp.log(stats.norm.cdf(x))),
+        ("log_sigmoid((x", [-120], lambda x: jnp.log(stats.logistic.cdf(x))),
+        ("jnp.sum(jnp.log(a))", [1e-30] * 2, lambda x: jnp.log(x.prod())),
+        ("log_sigmoid(-x)", [20], lambda x: jnp.log(1 - nn.sigmoid(x))),
+        ("softplus(-2 * x)", [10], lambda x: jnp.log(1 - jnp.tanh(x) ** 2)),
+        ("expm1", [-1e-9], lambda x: 1 / (1 - jnp.exp(x))),
+        ("sin(x / 2)", [1e-4], lambda x: jnp.log(1 - jnp.cos(x))),
+        ("xlogy", [0.5, 0], lambda p: p * jnp.log(p)),
+        ("jnp.where(p == 0, 1, q)", [0.5, 0], summed_gradient(lambda p: p * jnp.log(p))),
+        ("has a limit", [0, 2], lambda x: x / (1 - jnp.exp(-x))),
+        ("divisor == 0, 1, divisor", [0, 0], lambda x: x / x.sum()),
+        ("in float32 avoids", np.float16([0, 1]), lambda x: x / (x + 1e-8)),
+    ],
+    "outside_domain": [
+        ("jnp.var", [1000.01, 1000.02, 1000.04], lambda x: ((x * x).mean() - x.mean() ** 2) ** 0.5),
+        ("jnp.maximum(x, 0)", [1, 1 + 2**-23], lambda x: jnp.sqrt(x[0] - x[1])),
+        ("jnp.clip", [1 + 2**-23], jnp.arccos),
+        ("at_edge", [1 + 2**-23], jax.value_and_grad(lambda x: jnp.arccos(x).sum())),
+    ],
+    "overflow": [
+        ("softplus(x)", [100], lambda x: jnp.log1p(jnp.exp(x)) * 2),
+        ("logsumexp", [100, 99], lambda x: jnp.log(jnp.exp(x).sum())),
+        ("jax.nn.softmax(x)", [100, 99], lambda x: (e := jnp.exp(x)) / e.sum()),
+        ("jax.nn.sigmoid(x)", [-150], summed_gradient(lambda x: 1 / (1 + jnp.exp(-x)))),
+        ("jnp.where(mask == 0", [100, 1, 2], lambda x: jnp.exp(x) * np.float32(MASK)),
+        ("x / scale", [3e20, 4e20], jnp.linalg.norm),
+        ("look at that scale", [2**17], lambda x: x.astype(jnp.float16)),
+    ],
+    "integer_overflow": [("astype(jnp.float32)", np.int32([70000]), lambda n: (n * 40000) ** 0.5)],
+    "mask": [
+        ("where=x != -jnp.inf", [1, 2, 3], lambda x: nn.softmax(jnp.where(x > 5, x, -jnp.inf))),
+        ("w == 0, 0, x", [0, 2, 3], lambda w: w * jnp.where(MASK, 1.0, -jnp.inf)),
+    ],
+    "empty_reduction": [
+        ("pad by less", [1, 2], max_pool(2)),
+        ("jnp.isinf(largest)", [1, 2, 3], largest),
+    ],
+    "index_out_of_range": [
+        ("4 is out of range for an axis of size 4", np.int32([1, 4]), lambda i: jnp.take(GOOD, i))
+    ],
+    "singular_matrix": [("lstsq", [[1, 1], [1, 1]], lambda a: jnp.linalg.solve(a, jnp.ones(2)))],
+    "singular_derivative": [
+        ("derivative of sqrt", [0, 4], summed_gradient(jnp.sqrt)),
+        ("derivative of acos", [1, 0], summed_gradient(jnp.arccos)),
+        ("a floor that is large enough", [[0, 3], [0, 4]], lambda x: steadiness(1e-30)(x)[1]),
+        (
+            "A second derivative",
+            [[2, 0], [0, 2]],
+            jax.hessian(lambda a: jnp.log(jnp.linalg.eigvalsh(a)).sum()),
         ),
-        [5],
-    ),
-]
+    ],
+    "masked_gradient": [
+        ("second `where`", [0, 2], summed_gradient(lambda x: jnp.where(x > 0, jnp.log(x), 0))),
+        ("second `where`", [np.nan, 2, 3], masked_matmul),
+    ],
+}
 
 
-@pytest.mark.parametrize(("cause", "words", "x", "broken", "mended", "true"), CASES)
-def test_the_advice_gives_the_true_result(cause, words, x, broken, mended, true):
+@pytest.mark.parametrize(
+    ("cause", "words", "x", "broken"),
+    [pytest.param(cause, *case, id=case[0]) for cause in HINTS for case in HINTS[cause]],
+)
+def test_a_fault_gets_its_cause_and_its_hint(cause, words, x, broken):
     def step(x):
         return broken(x)
 
+    x = np.float32(x) if isinstance(x, list) else x
     report = nanguard.diagnose(jax.jit(step), x)
     assert (report.cause, words in report.hint) == (cause, True), str(report)
     oracle.check(report, step, x)
-    true = true(x) if callable(true) else true
-    np.testing.assert_allclose(jax.jit(mended)(x), true, rtol=1e-3, atol=1e-7)
 
 
 def test_the_jitter_that_is_advised_is_enough_and_no_more_than_rounding():

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,16 @@ import pytest
 import nanguard
 from examples import digits
 from tests.helpers import failure, named
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def stable_step(state, batch):
+    def loss_of(params):
+        logits = state.apply_fn(params, batch["image"])
+        return optax.softmax_cross_entropy(logits, batch["label"]).mean()
+
+    loss, grads = jax.value_and_grad(loss_of)(state.params)
+    return state.apply_gradients(grads=grads), loss
 
 
 def test_digits_with_one_percent_corrupted_batches_loses_under_a_point(events):
@@ -21,10 +33,10 @@ def test_digits_with_one_percent_corrupted_batches_loses_under_a_point(events):
             state, _ = step(state, batch)
         return digits.accuracy(state)
 
-    skipping = accuracy(nanguard.watch(digits.fixed_step, on_error="skip"), corrupted)
+    skipping = accuracy(nanguard.watch(stable_step, on_error="skip"), corrupted)
     nanguard.sync()
     assert skipping > 0.95
-    assert abs(skipping - accuracy(digits.fixed_step, ())) <= 0.01
+    assert abs(skipping - accuracy(stable_step, ())) <= 0.01
     logged = [event["step"] for event in named(events, "skipped")]
     logged += [step for event in named(events, "repeated") for step in event["steps"]]
     assert sorted(logged) == sorted(corrupted)
@@ -64,7 +76,7 @@ OPTIMISERS = {
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS.values(), ids=OPTIMISERS)
 def test_healthy_runs_never_warn(optimiser, events):
-    step, state = nanguard.watch(digits.fixed_step, history=32), digits.new_state()
+    step, state = nanguard.watch(stable_step, history=32), digits.new_state()
     state = state.replace(tx=optimiser, opt_state=optimiser.init(state.params))
     for batch in digits.batches(400):
         state, _ = step(state, batch)

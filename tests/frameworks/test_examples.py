@@ -7,14 +7,13 @@ from tests.helpers import run
 
 
 def test_the_demo_learns_fails_on_the_right_line_and_its_bundle_replays(tmp_path):
-    faulty, fixed = run("examples/digits.py", "--bundle-dir", tmp_path).stdout.split("hinted fix")
+    faulty, fixed = run("examples/digits.py", "--bundle-dir", tmp_path).stdout.split("diff applied")
     assert float(re.search(r"step  100 .* ([\d.]+)%", faulty)[1]) > 85
     assert "| log_probabilities = jnp.log(jax.nn.softmax(logits))" in faulty
-    assert "jax.nn.log_softmax" in faulty
+    assert "+    log_probabilities = jax.nn.log_softmax(logits)" in faulty
     assert float(re.search(r"step 3000 .* ([\d.]+)%", fixed)[1]) > 95
     replay = "-m", "nanguard", "replay", next(tmp_path.iterdir()), "--fn"
-    assert run(*replay, "examples.digits:faulty_step").returncode == 1
-    assert run(*replay, "examples/digits.py:fixed_step").returncode == 0
+    assert run(*replay, "examples.digits:train_step").returncode == 1
 
 
 def test_distilgpt2_with_left_padding_blames_the_softmax():

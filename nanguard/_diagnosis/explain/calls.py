@@ -1,6 +1,8 @@
 """Speaks of the JAX function that the user called, where the primitive alone would mean little."""
 
 import inspect
+from collections.abc import Sequence
+from types import CodeType
 
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.facts import Fact, fact
@@ -12,10 +14,14 @@ from nanguard._render import text
 
 def public_name(op: Op) -> str | None:
     """The library function that the user's line calls. None for an operator."""
-    for code, _ in reversed(op.site.library_calls):
+    return code.co_name if (code := public_function(op.site.library_calls)) else None
+
+
+def public_function(frames: Sequence[source_lines.CallSite]) -> CodeType | None:
+    for code, _ in reversed(frames):
         is_wrapper = "<" in code.co_qualname or code.co_flags & inspect.CO_VARARGS
         if not (is_wrapper or code.co_name.startswith("_")):
-            return code.co_name
+            return code
     return None
 
 

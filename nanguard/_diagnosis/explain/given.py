@@ -76,12 +76,7 @@ def mask(evidence: Evidence) -> Iterator[Sentence]:
     how = {"sub": ": inf - inf", "mul": ": 0 * inf"}.get(evidence.op.name, "")
     yield fact("origin", f"{'It' if evidence.constant() else 'An Inf'} became NaN here{how}.")
     if any(code.co_name.endswith("softmax") for code, _ in evidence.op.site.library_calls):
-        yield """A row that is masked throughout does that. Pass the mask as
-            `jax.nn.softmax(x, where=mask)`, which gives such a row zeros."""
-    elif evidence.op.name == "sub":
-        yield "If this is a softmax, `jax.nn.softmax(x, where=mask)` gives a masked row zeros."
-    elif evidence.op.name == "mul":
-        yield "Write `w * x` as `w * jnp.where(w == 0, 0, x)`."
+        yield "A row that is masked throughout does that."
 
 
 def _source(evidence: Evidence) -> Iterator[Sentence]:
@@ -102,7 +97,6 @@ def _source(evidence: Evidence) -> Iterator[Sentence]:
         sentence = f"""The constant at {describe.place(source)} is {value} in {dtype}, as is any
             beyond {largest:.3g}."""
         yield _constant(sentence, source, element.value)
-        yield "If it is meant to be finite, take it from `jnp.finfo(dtype)`."
 
 
 def _constant(sentence: str, const: Const, value: Any) -> Fact:
@@ -116,7 +110,6 @@ def empty_reduction(evidence: Evidence) -> Iterator[Sentence]:
         yield "pad by less than the window's size."
     else:
         yield fact("origin", "Here a segment or a mask selects none.")
-        yield "Give that case its value with `jnp.where(count > 0, result, 0)`."
 
 
 def library_gave_up(evidence: Evidence) -> Iterator[Sentence]:

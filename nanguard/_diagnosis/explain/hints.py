@@ -1,4 +1,4 @@
-"""The hint for each cause: facts from the evidence, and only advice that keeps results right."""
+"""The hint for each cause: the facts of the evidence. Edits are the catalogue's, in `fixes`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from nanguard._diagnosis.explain import calls, describe, given, saturation, wraps, zeros
 from nanguard._diagnosis.explain.evidence import Evidence
 from nanguard._diagnosis.explain.facts import Sentence, fact
-from nanguard._program.ir import Const
+from nanguard._program.ir import Const, Op
 from nanguard._render import text
 
 ROUNDING = (
@@ -20,23 +20,8 @@ ROUNDING = (
     ),
     "Look for a difference of large or nearly equal numbers here, or before.",
 )
-_SAFE_ARGUMENT = "`jnp.where(ok, f(jnp.where(ok, x, 1.0)), other)`"
 _LOGARITHMS = ("log", "log2", "log1p")
 _EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh")
-_FROM_LOGS = {
-    "logistic": "Take `jax.nn.log_sigmoid` of the logits instead.",
-    "cdf": "Use the distribution's `logcdf` or `logsf` instead.",
-    "softmax": "Take `jax.nn.log_softmax` of the logits instead.",
-    "sum of exp": "Take `jax.nn.logsumexp` of the exponents instead.",
-    "product": "Add the logs of the factors instead.",
-}
-_WITHOUT_SUBTRACTING = {
-    "logistic": "log(1 - sigmoid(x)) is `jax.nn.log_sigmoid(-x)`.",
-    "tanh": "log(1 - tanh(x)**2) is `2 * (jnp.log(2) - x - jax.nn.softplus(-2 * x))`.",
-    "exp": "Write 1 - exp(x) as `-jnp.expm1(x)`.",
-    "cos": "Write 1 - cos(x) as `2 * jnp.sin(x / 2)**2`.",
-    "cdf": "Use the other tail: `sf` or `logsf` in place of `cdf`.",
-}
 
 
 def explain(cause: str, evidence: Evidence) -> Iterator[Sentence]:
@@ -76,21 +61,16 @@ def _outside_domain(evidence: Evidence) -> Iterator[Sentence]:
         yield fact("derivative", sentence, function)
     elif name in ("acos", "asin", "atanh", "erf_inv"):
         yield fact("origin", f"{name} is defined from -1 to 1, and got {value:.9g}.")
-        if abs(value) - 1 <= 8 * float(jnp.finfo(evidence.dtype).eps):
-            if rounded := saturation.behind(evidence, 0):
-                yield saturation.as_fact(rounded)
-            if name in ("acos", "asin"):
-                yield "Rounding can do that: clip with `jnp.clip(x, -1, 1)`."
+        is_near = abs(value) - 1 <= 8 * float(jnp.finfo(evidence.dtype).eps)
+        if is_near and (rounded := saturation.behind(evidence, 0)):
+            yield saturation.as_fact(rounded)
     elif name not in ("sqrt", "rsqrt", "pow", *_LOGARITHMS):
         values = ", ".join(map(text.number, evidence.values))
         yield fact("origin", f"{name} is not defined at {values}.")
     else:
         what = "A fractional power" if name == "pow" else name
         yield fact("origin", f"{what} is not defined for {text.number(value)}.")
-        yield from (story := zeros.of_negative(evidence, 0)).facts
-        if story.how == "cancellation" and name != "log1p":
-            yield "Subtract before squaring, as `jnp.var` does."
-            yield "If 0 is close enough, use `jnp.maximum(x, 0)`." if name == "sqrt" else ""
+        yield from zeros.of_negative(evidence, 0).facts
 
 
 def _pole(evidence: Evidence) -> Iterator[Sentence]:
@@ -102,12 +82,10 @@ def _pole(evidence: Evidence) -> Iterator[Sentence]:
         yield fact("origin", f"{name} is infinite at {text.number(value)}.")
         if rounded := saturation.behind(evidence, position):
             yield saturation.as_fact(rounded)
-            is_sigmoid = (name, rounded.op.name) == ("log1p", "logistic")
-            yield _WITHOUT_SUBTRACTING["logistic"] if is_sigmoid else ""
     elif (evidence.function.name if evidence.function else name) in _LOGARITHMS:
         yield fact("origin", "This is the log of 0.")
         yield from (story := zeros.of_zero(evidence, position)).facts
-        yield _for_log(evidence, story)
+        yield "An epsilon would change the result." * (story.how in ("underflow", "cancellation"))
     else:
         yield fact("origin", "This is 0 / 0." if values == [0, 0] else "This divides by 0.")
         total = evidence.chain(0).source if values == [0, 0] else None
@@ -115,43 +93,7 @@ def _pole(evidence: Evidence) -> Iterator[Sentence]:
             sentence = f"It comes from a sum over an empty array at {describe.place(total.op)}."
             yield fact("empty sum", sentence, total)
             return
-        yield from (story := zeros.of_zero(evidence, position)).facts
-        yield _for_division(evidence, story)
-
-
-def _for_log(evidence: Evidence, story: zeros.Story) -> str:
-    maker = evidence.nan_maker()
-    if story.how == "cancellation":
-        advice = _WITHOUT_SUBTRACTING.get(story.through[0], "")
-        return f"{advice} An epsilon would not bring the lost digits back."
-    if story.how == "exact" and maker is not None and maker.name == "mul" and not maker.backward:
-        return "For p * log(q), `jax.scipy.special.xlogy(p, q)` gives 0 where p is 0."
-    if story.how != "underflow":
-        return ""
-    source = story.through[-1]
-    if source in ("exp", "div") and "div" in story.through:
-        ratio = next((x for x in evidence.chain(-1).steps if x.op.name == "div"), None)
-        divisor = evidence.lineage.maker(ratio.inputs[1]) if ratio else None
-        is_normalised = divisor is not None and divisor.op.name == "reduce_sum"
-        source = "softmax" if "exp" in story.through and is_normalised else ""
-    elif source == "exp" and "reduce_sum" in story.through:
-        source = "sum of exp"
-    elif source in ("mul", "reduce_prod", "cumprod"):
-        source = "product"
-    advice = _FROM_LOGS.get(source, "Work with logs from there on.")
-    return f"{advice} An epsilon would change the result."
-
-
-def _for_division(evidence: Evidence, story: zeros.Story) -> str:
-    if story.how == "cancellation" and story.through[0] in ("exp", "cos", "cdf"):
-        return _WITHOUT_SUBTRACTING[story.through[0]]
-    if story.how == "underflow" and story.through[-1] == "exp" and "reduce_sum" in story.through:
-        return "Normalise once, from the exponents: `jax.nn.softmax(logits, where=mask)`."
-    called = [code.co_name for code, _ in evidence.op.site.library_calls[-1:]]
-    is_users = set(called) <= {"op", "divide", "true_divide"} and evidence.function is None
-    if story.how in ("exact", "difference") and evidence.values == [0, 0] and is_users:
-        return "If the result should be 0 then, divide by `jnp.where(d == 0, 1, d)`."
-    return ""
+        yield from zeros.of_zero(evidence, position).facts
 
 
 def _singular_derivative(evidence: Evidence) -> Iterator[Sentence]:
@@ -163,8 +105,7 @@ def _singular_derivative(evidence: Evidence) -> Iterator[Sentence]:
         sentence = f"""The derivative of {name}'s vectors divides by the gaps between {values}, and
             one gap or value is 0."""
         yield fact("derivative", sentence, function)
-        yield f"""A second derivative of the {values} needs it too. Where a function can be written
-            without the decomposition, as with `trace` or `slogdet`, do that."""
+        yield f"A second derivative of the {values} needs it too."
     elif name == "qr":
         sentence = "The derivative of qr needs a matrix of full rank, and this one is singular."
         yield fact("derivative", sentence, function)
@@ -180,15 +121,11 @@ def _singular_derivative(evidence: Evidence) -> Iterator[Sentence]:
             sentence = f"""That is the floor at {describe.place(floor.atom)}: enough for the value,
                 and too small for its derivative."""
             yield fact("constant", sentence, floor.atom, value=value)
-            enough = 10 ** math.ceil(math.log10(float(jnp.finfo(evidence.dtype).tiny)) / 2)
-            yield f"One of {enough:g} is safe."
     else:
         kin = " (and so of a norm or a standard deviation)" if name == "sqrt" else ""
         sentence = f"""At {function.record.steep_at} the value is finite, but the derivative of
             {name}{kin} that is taken here is not."""
         yield fact("derivative", sentence, function)
-        yield f"""To get 0 for it there, and the same values, keep the point out of the function:
-            {_SAFE_ARGUMENT.replace("1.0", "0.5" if name in ("acos", "asin") else "2.0")}."""
 
 
 def _masked_gradient(evidence: Evidence) -> Iterator[Sentence]:
@@ -197,11 +134,6 @@ def _masked_gradient(evidence: Evidence) -> Iterator[Sentence]:
     sentence = f"""The `where` at {describe.place(where)} discards this element, but the gradient
         still passes through it, and its zero cotangent times NaN or Inf is NaN."""
     yield fact("discards", sentence, where)
-    if evidence.is_input:
-        yield f"""Replace the bad elements of {evidence.input_path} before any arithmetic, with
-            `jnp.where(ok, x, 0)`, and keep the mask."""
-    else:
-        yield f"Make the argument safe too, with a second `where`: {_SAFE_ARGUMENT}."
 
 
 def _overflow(evidence: Evidence) -> Iterator[Sentence]:
@@ -209,7 +141,9 @@ def _overflow(evidence: Evidence) -> Iterator[Sentence]:
     if op.name in _EXPONENTIALS and not isinstance(evidence.values[0], complex):
         bound = math.log(largest, 2 if op.name == "exp2" else math.e)
         yield fact("origin", f"{op.name} overflows {evidence.dtype} above about {bound:.1f}.")
-        yield from _for_exponential(evidence) if op.name == "exp" else ()
+        maker = evidence.nan_maker()
+        if maker and maker.name == "mul" and not maker.backward and maker is _next(evidence):
+            yield fact("reaches", f"It is multiplied by 0 at {describe.place(maker)}.", maker)
         return
     sums = "" if evidence.values else ", or a partial sum,"
     yield fact(
@@ -221,8 +155,7 @@ def _overflow(evidence: Evidence) -> Iterator[Sentence]:
         yield "The format has no Inf, so it gives NaN." if evidence.kind == "nan" else ""
         yield _for_cast(evidence)
     elif is_square and roots:
-        yield fact("reaches", "It is squared for a root:", roots[0])
-        yield "divide by `jnp.abs(x).max()` first, and scale back."
+        yield fact("reaches", "It is squared for a root.", roots[0])
     elif op.site.on_cotangents and any(isinstance(step, int) for step in evidence.birth.path):
         yield fact("origin", "This is a cotangent on its way back through a loop.")
 
@@ -233,25 +166,12 @@ def _for_cast(evidence: Evidence) -> str:
             is scaled, lower the scale or let it adapt."""
     if name := calls.name_of(evidence):
         wide = evidence.op.inputs[0].aval.dtype
-        return f"`{name}` computes in {wide} and casts back. Cast its argument to {wide} instead."
-    return "Divide by a scale before the cast, and multiply by it afterwards."
+        return f"`{name}` computes in {wide} and casts back."
+    return "If the values are scaled for this cast, look at that scale."
 
 
-def _for_exponential(evidence: Evidence) -> Iterator[Sentence]:
-    op, maker = evidence.op, evidence.nan_maker()
-    later = [x for x, _ in evidence.passage() if x.name not in ("broadcast_in_dim", "reshape")]
-    names = [x.name for x in later]
-    if op.site.inside or op.backward or any(calls.is_in_same_call(x, op) for x in later[:1]):
-        return
-    if names[:1] == ["log1p"] or names[:2] == ["add", "log"]:
-        yield "log(1 + exp(x)) is `jax.nn.softplus(x)`."
-    elif names[:2] == ["reduce_sum", "log"]:
-        yield "Use `jax.nn.logsumexp`, which subtracts the maximum first."
-    elif maker is not None and maker.name == "div" and not maker.backward and maker in later[:3]:
-        yield "For a ratio of exponentials use `jax.nn.softmax` or `jax.nn.sigmoid`."
-    elif maker is not None and maker.name == "mul" and not maker.backward and maker is later[0]:
-        yield fact("reaches", f"It is multiplied by 0 at {describe.place(maker)}.", maker)
-        yield "Mask the exponent instead: `jnp.exp(jnp.where(mask, x, -jnp.inf))`."
+def _next(evidence: Evidence) -> Op | None:
+    return next((op for op, _ in evidence.passage() if not op.record.only_moves_data), None)
 
 
 def _integer_overflow(evidence: Evidence) -> Iterator[Sentence]:
@@ -261,7 +181,6 @@ def _integer_overflow(evidence: Evidence) -> Iterator[Sentence]:
     sentence = f"""The true result, about {true:.4g}, does not fit {evidence.dtype} and wrapped to
         {step.element.value}, and for that {symptom.op.name} failed."""
     yield fact("wrap", sentence, step, true=true)
-    yield "Convert to a float or a wider integer before this line."
 
 
 def _index_out_of_range(evidence: Evidence) -> Iterator[Sentence]:
@@ -279,7 +198,6 @@ def _singular_matrix(evidence: Evidence) -> Iterator[Sentence]:
         yield fact("origin", "The matrix is singular, so the log of its determinant is infinite.")
     elif evidence.op.name != "cholesky":
         yield fact("origin", "The matrix is singular.")
-        yield "If the solution of least norm is what you want, use `jnp.linalg.lstsq` or `pinv`."
     elif evidence.matrix is None:
         yield fact("origin", "The matrix is not positive definite.")
     else:

@@ -1,6 +1,5 @@
 """Says where a 0 or a slightly negative number came from."""
 
-import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +7,7 @@ import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._diagnosis.explain import captured, describe, facts, saturation
-from nanguard._diagnosis.explain.evidence import Evidence
+from nanguard._diagnosis.explain.evidence import Evidence, once
 from nanguard._diagnosis.explain.facts import Fact, equation, fact
 from nanguard._diagnosis.explain.lineage import Chain, Element, ElementOp
 from nanguard._program.ir import Const, Var
@@ -25,15 +24,13 @@ class Story(NamedTuple):
     Attributes:
         how: "underflow", "cancellation" (rounding made two numbers equal), "difference" (they may
             really be equal), "lost epsilon", "exact", or "" if that is not known.
-        through: For an underflow the primitives from there on; for a cancellation, the function
-            that reached its limit, if it is subtracted from 1.
     """
 
     how: str = ""
     facts: tuple[Fact, ...] = ()
-    through: tuple[str, ...] = ()
 
 
+@once
 def of_zero(evidence: Evidence, position: int) -> Story:
     """A sum of zeros has many stories. Its first and last terms are tried."""
     chain = evidence.chain(position)
@@ -42,7 +39,7 @@ def of_zero(evidence: Evidence, position: int) -> Story:
         other = _of_zero(evidence, evidence.chain(position, last=True))
         story = other if other.how not in _PLAIN else story
     if story.how in ("", "difference") and (rounded := saturation.behind(evidence, position)):
-        return Story("cancellation", (*story.facts, saturation.as_fact(rounded)), ("",))
+        return Story("cancellation", (*story.facts, saturation.as_fact(rounded)))
     return story
 
 
@@ -63,7 +60,7 @@ def _of_zero(evidence: Evidence, chain: Chain, subject: str = "The 0") -> Story:
         sums, subject = (fact("sum of zeros", sentence, total),), "one"
     if chain.given is not None:
         return Story("exact", (*sums, _of_given(evidence, chain, chain.given, subject)))
-    story = Story() if chain.source is None else _of_source(evidence, chain, chain.source, subject)
+    story = Story() if chain.source is None else _of_source(evidence, chain.source, subject)
     return story._replace(facts=sums + story.facts) if story.facts else story
 
 
@@ -87,46 +84,29 @@ def _of_given(evidence: Evidence, chain: Chain, given: Element, subject: str) ->
     return fact("captured", sentence, index=given.index, value=0)
 
 
-def _of_source(evidence: Evidence, chain: Chain, source: ElementOp, subject: str) -> Story:
-    found = f"{describe.place(source.op)}: {equation(source)}."
+def _of_source(evidence: Evidence, source: ElementOp, subject: str) -> Story:
+    place = describe.place(source.op)
+    where = "on the same line" if place == describe.place(evidence.op) else f"at {place}"
+    found = f"{where}: {equation(source)}."
     values = [x.value for x in source.inputs]
     if not is_inexact(source.results[0]):
-        return Story("exact", (fact("exact", f"{subject} is exact, from {found}", source),))
+        return Story("exact", (fact("exact", f"{subject} is exact, and arises {found}", source),))
     if source.op.record.underflows and np.isfinite(values).all():
-        through = ("cdf",) if _is_in_cdf(source) else tuple(chain.names)
-        said = fact("underflow", f"{subject} is an underflow at {found}", source)
-        return Story("underflow", (said,), through)
+        said = fact("underflow", f"{subject} is an underflow {found}", source)
+        return Story("underflow", (said,))
     if source.op.name not in ("add", "sub"):
-        return Story("", (fact("exact", f"{subject} arises at {found}", source),))
+        return Story("", (fact("exact", f"{subject} arises {found}", source),))
     if not any(values):
-        said = fact("exact", f"{subject} arises at {found}", source)
+        said = fact("exact", f"{subject} arises {found}", source)
         earlier = evidence.lineage.follow(source.inputs[0])
         first = Story() if subject == "The first" else _of_zero(evidence, earlier, "The first")
         return Story("difference", (said, *first.facts))
-    if (rounded := _rounded_off(evidence, source)) is None:
-        said = fact("difference", f"{subject} is a difference of equal numbers at {found}", source)
+    if (step := _rounded_off(evidence, source)) is None:
+        said = fact("difference", f"{subject} is a difference of equal numbers {found}", source)
         return Story("difference", (said,))
-    step, function = rounded
-    if function != "cdf" and not _is_one_minus(evidence, source, function):
-        function = ""
-    said = fact("difference", f"{subject} is a cancellation at {found}", source)
+    said = fact("difference", f"{subject} is a cancellation {found}", source)
     lost = f"One of its terms was rounded off at {describe.place(step.op)}: {equation(step)}."
-    return Story("cancellation", (said, fact("rounded", lost, step)), (function,))
-
-
-def _is_one_minus(evidence: Evidence, difference: ElementOp, function: str) -> bool:
-    """Whether it is 1 - f(x), or 1 - tanh(x)**2: the forms for which there is advice."""
-    chains = sorted(map(evidence.lineage.follow, difference.inputs), key=_is_scalar_constant)
-    is_squared = not {"integer_pow", "square", "mul"}.isdisjoint(
-        itertools.takewhile(lambda name: name != function, chains[0].names)
-    )
-    is_from_one = difference.op.name == "sub" and difference.inputs[0].value == 1
-    return is_from_one and _is_scalar_constant(chains[1]) and is_squared == (function == "tanh")
-
-
-def _is_in_cdf(step: ElementOp) -> bool:
-    names = {code.co_name for code, _ in step.op.site.library_calls}
-    return not names.isdisjoint(("cdf", "ndtr"))
+    return Story("cancellation", (said, fact("rounded", lost, step)))
 
 
 def _is_scalar_constant(chain: Chain) -> bool:
@@ -136,14 +116,14 @@ def _is_scalar_constant(chain: Chain) -> bool:
     return is_cast and isinstance(first, Const) and not first.aval.shape
 
 
-def _rounded_off(evidence: Evidence, difference: ElementOp) -> tuple[ElementOp, str] | None:
-    """Where an operand of a subtraction lost what set it apart, and the function that it lost."""
+def _rounded_off(evidence: Evidence, difference: ElementOp) -> ElementOp | None:
+    """Where an operand of a subtraction lost what set it apart."""
     for operand in difference.inputs:
         for step in evidence.lineage.follow(operand).steps[:_NEAR]:
             if step.op.record.limits:
                 is_at_limit = abs(step.element.value) in (1, 2)
                 if is_at_limit and np.isfinite(x := step.inputs[0].value) and x != 0:
-                    return step, "cdf" if _is_in_cdf(step) else step.op.name
+                    return step
                 break
             if step.op.name in ("add", "sub"):
                 small = min(step.inputs, key=lambda x: abs(x.value))
@@ -151,10 +131,11 @@ def _rounded_off(evidence: Evidence, difference: ElementOp) -> tuple[ElementOp, 
                 source = evidence.lineage.follow(small).source if is_absorbed else None
                 underflowed = source is not None and source.op.record.underflows
                 if is_absorbed and (small.value != 0 or underflowed):
-                    return step, "cdf" if _is_in_cdf(step) else ""
+                    return step
     return None
 
 
+@once
 def of_negative(evidence: Evidence, position: int) -> Story:
     chain = evidence.chain(position)
     for step in chain.steps:

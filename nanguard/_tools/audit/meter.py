@@ -186,7 +186,7 @@ def _read(op: Op, inputs: list[Tagged], results: list[Tagged], masks: tuple[floa
     operands = [x.value for x in inputs] if op.record.is_elementwise else []
     exact = None
     if op.record.family == "contraction" and retype.is_narrow(results[0].value):
-        exact = retype.in_float32(op, [x.value for x in inputs])[0]
+        exact = retype.FLOAT32.compute(op, [x.value for x in inputs])[0]
     floats = [x for x in results if is_inexact(x.value)]
     settings = op.name, masks
     arrays = operands, floats, exact
