@@ -1,13 +1,13 @@
 """A NaN and Inf watchdog for JAX that names the line that caused the fault."""
 
 from nanguard import sinks, testing
+from nanguard._audit.result import Audit
 from nanguard._errors import NanguardError, NumericalInstabilityException
 from nanguard._events.delivery import add_sink, remove_sink
 from nanguard._inline.pending import sync
 from nanguard._program.listing import dump_jaxpr, dump_stablehlo, format_jaxpr, format_stablehlo
 from nanguard._switch.patching import disable, enable
-from nanguard._tools.audit.api import audit
-from nanguard._tools.audit.result import Audit
+from nanguard._tools.audit import audit
 from nanguard._tools.bundles import Bundle, load_bundle
 from nanguard._tools.printing import print as print
 from nanguard._tools.printing import static_print

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from nanguard._arrays.predicates import is_inexact
 from nanguard._arrays.screening import undisturbed
+from nanguard._audit import meter
+from nanguard._audit.meter import Reading
+from nanguard._audit.result import Audit, AuditLine
 from nanguard._errors import CannotReplay, UsageError
 from nanguard._program import capture, source_lines
 from nanguard._program.ir import Op
 from nanguard._roles import Roles
 from nanguard._runners import fitting
-from nanguard._tools.audit import meter
-from nanguard._tools.audit.meter import Reading
-from nanguard._tools.audit.result import Audit, AuditLine
 from nanguard._trouble import hides_frames
 from nanguard._watch import api
 from nanguard._watch.wrapper import bare
