@@ -1,6 +1,7 @@
 """What a diagnosis costs. Each measurement needs a fresh process: run this module with its name."""
 
 import contextlib
+import functools
 import json
 import resource
 import sys
@@ -23,6 +24,14 @@ def _distilgpt2() -> Case:
 
     arguments = gpt2.load_weights(), gpt2.left_padded_batch(gpt2_padding.TEXTS)
     return gpt2_padding.gradient_step, arguments
+
+
+def _healthy_distilgpt2(dtype: str) -> Case:
+    from examples import gpt2, gpt2_padding
+
+    loss = functools.partial(gpt2.loss, mask_value=-1e4)
+    arguments = gpt2.load_weights(dtype), gpt2.left_padded_batch(gpt2_padding.TEXTS)
+    return jax.jit(jax.value_and_grad(loss)), arguments
 
 
 def _layers(count: int) -> Case:
@@ -75,11 +84,16 @@ CASES: dict[str, Callable[[], Case]] = {
     "Gaussian process fit": structures.fit,
     "scanned layers": structures.scanned_layers,
 }
+# These do not fail, so they are only audited.
+HEALTHY: dict[str, Callable[[], Case]] = {
+    "healthy distilgpt2": lambda: _healthy_distilgpt2("float32"),
+    "healthy distilgpt2, bfloat16": lambda: _healthy_distilgpt2("bfloat16"),
+}
 
 
 def measure(case: str, mode: str) -> dict[str, float]:
     """The seconds of a first call or of its diagnosis, and the process's peak resident memory."""
-    step, arguments = CASES[case]()
+    step, arguments = (CASES | HEALTHY)[case]()
     jax.block_until_ready(arguments)
     start = time.perf_counter()
     if mode == "bare":

@@ -116,6 +116,7 @@ class Keywords:
         tidy=lambda value: math.inf if value is None else value,
     )
     find_fixes: bool = _choice(False, True, variable=_settings.FIND_FIXES)
+    audit_every: int = _count(0, variable=_settings.AUDIT_EVERY)
     logger: Logger | None = _option(
         None, lambda value: hasattr(value, "error"), "a structlog or stdlib logger"
     )

@@ -182,6 +182,13 @@ FIND_FIXES = Setting(
     False,
     "The default for `find_fixes`: try edits after a failure, and put the diff in the report.",
 )
+AUDIT_EVERY = Setting(
+    "NANGUARD_AUDIT_EVERY",
+    "number",
+    _count,
+    0,
+    "The default for `audit_every`: audit call 0, and every n-th after it.",
+)
 BUNDLE_DIR: Setting[str | None] = Setting(
     "NANGUARD_BUNDLE_DIR",
     "folder or URL",

@@ -70,6 +70,8 @@ class TensorBoard:
             self._files.write(
                 self._summary.scalar(tag, totals[name]), self._at(tag, step, 0), wall_time
             )
+        for tag, value in _activations(event).items():
+            self._files.write(self._summary.scalar(tag, value), self._at(tag, step, 0), wall_time)
         if text := _text(event):
             tag = f"{prefix}/{'report' if event['event'] in _REPORTS else 'warning'}"
             code_block = textwrap.indent(text, "    ")  # or it would be read as Markdown
@@ -118,8 +120,8 @@ class Wandb:
         prefix = _prefix(event["function"])
         for one in _one_for_each_step(event):
             row = {f"{prefix}/{name}": value for name, value in self._totals.after(one).items()}
-            row["nanguard/step"] = one["step"] or 0
-            if _counts(one)["failures"] or _counts(one)["warnings"]:
+            row |= (activations := _activations(one)) | {"nanguard/step": one["step"] or 0}
+            if _counts(one)["failures"] or _counts(one)["warnings"] or activations:
                 self._waiting.append(row)
         # In W&B's shared mode a run has no step to protect.
         step = None if self._run.settings.mode == "shared" else self._run.step
@@ -220,6 +222,14 @@ def _levels(event: Event) -> dict[str, float]:
     """Only finite numbers: one NaN would poison every aggregate."""
     is_health = event["event"] == "nanguard.health"
     return {name: event[name] for name in _LEVELS if is_health and type(event.get(name)) is float}
+
+
+def _activations(event: Event) -> dict[str, float]:
+    """Each layer's largest, by the name of its chart."""
+    layers = event["layers"] if event["event"] == "nanguard.audit" else {}
+    names = _chart_names(tuple(sorted(layers)))
+    prefix = f"{_prefix(event['function'])}/layer_absmax"
+    return {f"{prefix}/{name}": layers[x] for name, x in zip(names, sorted(layers), strict=True)}
 
 
 def _text(event: Event) -> str | None:

@@ -1,22 +1,20 @@
-"""What `audit` returns, and its table."""
+"""What `audit` returns."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-from nanguard._render import strict_json, text
+from nanguard._render import audits, page, strict_json
 from nanguard.report import Frame
 
-_LINES_SHOWN = 15
-_HEADINGS = (
-    *("line", "operation", "born", "absmax", "headroom"),
-    *("underflow", "rounded away", "overflows in", "scope", ""),
-)
-_LEFT_OUT_IF_EMPTY = ("rounded away", "scope")
+
+def _private(default: Any) -> Any:
+    return dataclasses.field(default=default, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AuditLine:
-    """The arithmetic of one source line, in one scope and one pass. Written masks are left out.
+    """The arithmetic of one source line, in one scope, layer and pass. Written masks are left out.
 
     Attributes:
         primitive: The line's worst operation; `dtype` is its result's.
@@ -25,7 +23,10 @@ class AuditLine:
         headroom: The factor by which the values can grow before one overflows; 0 if one did.
         underflow: The share of results that were flushed to zero, in the worst operation for that.
         rounded_away: The share of additions in which a term that was not 0 changed nothing.
-        would_overflow: The narrow dtypes that could not hold this line's values.
+        would_overflow: The narrow dtypes that could not hold this line's values or constants. What
+            the code computes in float32 whatever its arguments' dtype does not count.
+        would_underflow: Those that would flush a constant, or most results of an operation, to 0.
+        error_share: This line's share of the results' squared error; None if not measured.
     """
 
     file: str | None
@@ -42,13 +43,27 @@ class AuditLine:
     would_overflow: tuple[str, ...]
     scope: str = ""
     rounded_away: float = 0.0
+    layer: str | None = None
+    would_underflow: tuple[str, ...] = ()
+    error_share: float | None = None
+
+    _overflows: int = _private(0)
+    # From the least geometric mean of an operation's results to the largest result.
+    _range: tuple[float, float] | None = _private(None)
+    _is_differentiated: bool = _private(False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Audit:
     """`lines` has the worst first. If `outputs_finite`, every NaN and Inf in them was absorbed.
 
-    `endless_loops` are those that a NaN or Inf kept running, so that the audit left them early.
+    Attributes:
+        endless_loops: Those that a NaN or Inf kept running, so that the audit left them early.
+        reference: The dtype in which the step ran again. If that is None, `reason` says why.
+        errors: By each result's path, `|result - reference| / |reference|` in the 2-norm.
+        widen: A few source lines to compute in that dtype. Empty if the error is small, or if no
+            few lines remove much of it.
+        errors_if_widened: The errors of a run with those lines widened, in every layer.
     """
 
     __module__ = "nanguard"
@@ -57,47 +72,30 @@ class Audit:
     outputs_finite: bool
     lines: tuple[AuditLine, ...]
     endless_loops: tuple[Frame, ...] = ()
+    reference: str | None = None
+    reason: str | None = None
+    errors: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+    widen: tuple[AuditLine, ...] = ()
+    errors_if_widened: Mapping[str, float] = dataclasses.field(default_factory=dict, hash=False)
+
+    _worst: str | None = _private(None)  # the result with the largest error that is not mere noise
+    _is_accurate: bool = _private(True)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as strict JSON data."""
-        return dict(strict_json.strict(dataclasses.asdict(self)))
+        public = dataclasses.asdict(
+            self, dict_factory=lambda x: {k: v for k, v in x if k[0] != "_"}
+        )
+        return dict(strict_json.strict(public))
 
     def __str__(self) -> str:
-        rows = [_HEADINGS, *map(_row, self.lines[:_LINES_SHOWN])]
-        columns = zip(*rows, strict=True)
-        shown = [x for x in columns if x[0] not in _LEFT_OUT_IF_EMPTY or set(x[1:]) - {"-"}]
-        widths = [max(map(len, column)) for column in shown]
-        table = [
-            "  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*shown, strict=True)
-        ]
-        if len(self.lines) > _LINES_SHOWN:
-            table.append(f"... and {len(self.lines) - _LINES_SHOWN} more (audit.lines)")
-        return "\n".join([f"Audit of {self.function}: {self._verdict()}", "", *table])
+        return audits.format_audit(self)
 
-    def _verdict(self) -> str:
-        if self.endless_loops:
-            places = ", ".join(text.place(loop.file, loop.line) for loop in self.endless_loops)
-            return f"a NaN or Inf kept the loop at {places} running, so it was left early."
-        if not self.outputs_finite:
-            return "the outputs hold NaN or Inf; nanguard.diagnose tells which line is to blame."
-        births = sum(bool(line.nan or line.inf) for line in self.lines)
-        if not births:
-            return "no NaN or Inf is born."
-        lines = "1 line" if births == 1 else f"{births} lines"
-        return f"the outputs are finite, but NaN or Inf is born on {lines} and absorbed."
+    def _repr_html_(self) -> str | None:
+        try:
+            return page.of_audit(self)
+        except ImportError:
+            return None  # without the `html` extra, notebooks fall back on text
 
-
-def _row(line: AuditLine) -> tuple[str, ...]:
-    born = [f"{count} {kind}" for count, kind in ((line.nan, "NaN"), (line.inf, "Inf")) if count]
-    return (
-        text.place(line.file, line.line) + (" (backward)" if line.phase == "backward" else ""),
-        f"{line.primitive} {line.dtype}",
-        ", ".join(born) or "-",
-        f"{line.absmax:.3g}",
-        f"{line.headroom:.3g}x",
-        f"{line.underflow:.2%}" if line.underflow else "-",
-        f"{line.rounded_away:.2%}" if line.rounded_away else "-",
-        line.would_overflow[0] if line.would_overflow else "-",
-        line.scope or "-",
-        (line.source or "")[:60],
-    )
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

@@ -3,11 +3,14 @@
 import contextlib
 import inspect
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, find_top_trace
 from jax.extend.core.primitives import jit_p
 
@@ -29,6 +32,7 @@ _IN_CACHE_KEY = (
     "enable_x64",
 )
 _serial_numbers = itertools.count()
+_folding = threading.RLock()
 
 
 def current_trace() -> object:
@@ -165,3 +169,22 @@ def apart_from_cached_traces() -> Iterator[None]:
         if key() == outside:
             raise CannotReplay(f"jax {jax.__version__} cannot be kept from its cached traces")
         yield
+
+
+@contextlib.contextmanager
+def without_folded_casts() -> Iterator[None]:
+    """Inside, this thread's traces keep `0.999` and its cast to bfloat16, not the 1 it gives."""
+    rules, cast = private("interpreters.partial_eval.const_fold_rules"), lax.convert_element_type_p
+    thread = threading.get_ident()
+
+    def unless_narrowing(consts: Any, params: Any, *rest: Any) -> Any:
+        dtype = params["new_dtype"]
+        is_kept = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+        return None if is_kept and threading.get_ident() == thread else fold(consts, params, *rest)
+
+    with _folding, apart_from_cached_traces():
+        fold, rules[cast] = rules[cast], unless_narrowing
+        try:
+            yield
+        finally:
+            rules[cast] = fold

@@ -27,6 +27,7 @@ _LEVELS = {
     "nanguard.rolled_back": "warning",
     "nanguard.repeated": "warning",
     "nanguard.warning": "warning",
+    "nanguard.audit": "info",
     "nanguard.health": "debug",
 }
 _muted = contextvars.ContextVar("muted", default=False)

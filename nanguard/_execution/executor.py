@@ -187,7 +187,7 @@ class Executor(Interpreter):
 
     def run_until(self, op: Loop, inputs: list[Tagged], progress: Progress, end: int) -> Progress:
         """Outside a trace: iterate until `end` iterations are done, or a `while` ends."""
-        focus, allowed = self.arm_or_iteration_in_focus(op), _iterations_worth_opening(op)
+        focus, allowed = self.arm_or_iteration_in_focus(op), self.iterations_worth_opening(op)
         while (done := int(progress.done)) < end:
             needed = 1 if op.length is None else op.length - done
             if done == focus or self._opened_iterations[op] + needed <= allowed:
@@ -201,6 +201,11 @@ class Executor(Interpreter):
                 break
             self._opened_iterations[op] = allowed  # what is compiled stays compiled
         return progress
+
+    def iterations_worth_opening(self, op: Loop) -> int:
+        """Compiling takes the loops inside it too. If it is opened, those decide for themselves."""
+        inside = sum(x.body.size for x in op.body.ops if isinstance(x, Loop))
+        return FEW_ITERATIONS * max(op.body.size, 1) // max(op.body.size - inside, 1)
 
     def room_for(self, aval: Any, neighbours: Sequence[Tagged]) -> Any:
         is_placed = any(is_on_device(x.value) and x.value.committed for x in neighbours)
@@ -255,12 +260,6 @@ class Executor(Interpreter):
             if op.length is None:
                 chunk = min(2 * chunk, _LONGEST_WHILE_CHUNK)
         return jax.tree.map(kernels.on_host, progress)
-
-
-def _iterations_worth_opening(op: Loop) -> int:
-    """Compiling takes the loops inside it too. If it is opened, those decide for themselves."""
-    inside = sum(x.body.size for x in op.body.ops if isinstance(x, Loop))
-    return FEW_ITERATIONS * max(op.body.size, 1) // max(op.body.size - inside, 1)
 
 
 def _advance(

@@ -1,4 +1,4 @@
-"""The same step in wider floats, to hold its results against."""
+"""The same step in other floats: above all in wider ones, to hold its results against."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from nanguard._arrays import naming
+from nanguard._compat import jits
 from nanguard._errors import CannotReplay, Inputs
 from nanguard._execution import retype
 from nanguard._program import capture
@@ -26,14 +27,29 @@ def traced_wider(
     Run it `Widened`, since the code may also name narrow dtypes. A wider trace that fails, or that
     would draw other random numbers, gives way to a narrower one, and at last to the call's own.
     """
-    inputs = capture.traced_inputs(fn, arguments)
     for attempt in (width, retype.FLOAT32)[: 1 + (width.bits > 32)]:
-        with allowing(attempt), contextlib.suppress(CannotReplay):
-            wide = {path: attempt.cast(x) for path, x in inputs if attempt.changes(x)}
-            again = capture.capture(fn, naming.with_argument_leaves(fn, *arguments, wide))
+        # Code that names a narrow dtype would still have its constants rounded to that.
+        exactly = jits.without_folded_casts if width.bits == 32 else contextlib.nullcontext
+        with allowing(attempt), contextlib.suppress(CannotReplay), exactly():
+            again = traced_in(fn, arguments, attempt.of_dtype)
             if list(_signature(again)) == list(_signature(trace)):
                 return again
     return trace
+
+
+def traced_in(fn: Callable[..., Any], arguments: Inputs, retyped: Callable[[Any], Any]) -> Trace:
+    """The call's program for arguments of other dtypes."""
+    inputs = [x for x in capture.traced_inputs(fn, arguments) if hasattr(x[1], "dtype")]
+    others = {p: _stand_in(x, new) for p, x in inputs if (new := retyped(x.dtype)) != x.dtype}
+    return capture.capture(fn, naming.with_argument_leaves(fn, *arguments, others))
+
+
+def _stand_in(x: Any, dtype: Any) -> Any:
+    """Tracing reads no values, so this takes no memory, unless a sharding is part of the type."""
+    if isinstance(x, jax.Ref):
+        return jax.new_ref(x[...].astype(dtype))
+    is_plain = not isinstance(x, jax.Array) or not jax.typeof(x).sharding.mesh.explicit_axes
+    return np.broadcast_to(np.zeros((), dtype), x.shape) if is_plain else x.astype(dtype)
 
 
 def _signature(trace: Trace) -> Iterator[Sequence[Any]]:

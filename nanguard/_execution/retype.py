@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from nanguard._compat import jaxprs
 from nanguard._program.interpreter import Interpreter, Tagged
-from nanguard._program.ir import Const, Op
+from nanguard._program.ir import Const, Op, Program
 
-_HIGHEST = lax.Precision.HIGHEST, lax.Precision.HIGHEST
+HIGHEST = lax.Precision.HIGHEST, lax.Precision.HIGHEST
 # Their parameters hold the function that combines, traced for the narrow type.
 _SCATTERS: dict[str, Any] = {
     "scatter-add": lax.scatter_add,
@@ -67,6 +67,8 @@ class Width:
     def compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
         """The operation's results, in this width. One that depends on its dtypes keeps them."""
         operands = list(map(self.cast, operands))
+        if op.name == "reduce_precision" and self.changes(op.outputs[0].aval):
+            return operands  # as `jax.checkpoint` rounds what it keeps
         if op.name in _SCATTERS:
             numbers, mode = op.params["dimension_numbers"], op.params["mode"]
             return [_SCATTERS[op.name](*operands[:3], numbers, mode=mode)]
@@ -132,15 +134,33 @@ def rounds_its_factors(op: Op, platform: str) -> bool:
         return False
     precision = op.params["precision"]
     if precision is None or isinstance(precision, tuple):  # a CPU reads neither
-        return platform != "cpu" and precision != _HIGHEST
+        return platform != "cpu" and precision != HIGHEST
     return bool(precision != lax.DotAlgorithmPreset.F32_F32_F32)
 
 
 class AtHighestPrecision(Interpreter):
     def compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
         if op.record.family == "contraction":
-            return jaxprs.bind(op.eqn, operands, precision=_HIGHEST)
+            return jaxprs.bind(op.eqn, operands, precision=HIGHEST)
         return op.apply(operands)
 
     def unobserved(self) -> Interpreter:
         return self
+
+
+def imitate_dot_algorithms(program: Program) -> None:
+    """Make each matmul that asks for narrow factors round them, as a CPU does for some shapes."""
+    for op in (op for op in program.walk() if op.name == "dot_general"):
+        if _bits_of_factors(op.eqn) and op.inputs[0].aval.dtype == np.float32:
+            op.substitute = _with_rounded_factors
+
+
+def _bits_of_factors(eqn: JaxprEqn) -> tuple[int, int] | None:
+    """Of the exponent and of the mantissa."""
+    bits = {"BF16_BF16_F32": (8, 7), "F16_F16_F32": (5, 10), "TF32_TF32_F32": (8, 10)}
+    return bits.get(getattr(eqn.params["precision"], "name", ""))
+
+
+def _with_rounded_factors(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    rounded = [lax.reduce_precision(x, *_bits_of_factors(eqn) or ()) for x in operands]
+    return jaxprs.bind(eqn, rounded, precision=HIGHEST)

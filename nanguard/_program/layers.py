@@ -10,6 +10,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from nanguard._arrays import naming
 from nanguard._program.ir import Atom, Loop, Op, Program, Var
@@ -24,6 +25,8 @@ class Layers:
         self._arguments: dict[Atom, str] = {}  # the values that are only an argument, moved or cast
         self._renumbered: set[Atom] = set()  # those whose rows are no longer the argument's
         self._places: dict[Var, tuple[Program, Op]] = {}
+        self._repeats = functools.cache(self._find_repeats)
+        self.scanned_by = functools.cache(self._scanned_by)
         self._follow(program, dict(zip(program.inputs, input_paths, strict=True)))
         numbered = _numbered({path: naming.prefixes(path) for path in input_paths})
         self._of_path = {path: x for path, x in numbered.items() if not x.isidentifier()}
@@ -46,7 +49,7 @@ class Layers:
         by_scope = self._of_scope.get(ops[0].site.scope) if ops else None
         return by_scope or next(filter(None, by_weights), None)
 
-    def scanned_by(self, loop: Loop) -> str | None:
+    def _scanned_by(self, loop: Loop) -> str | None:
         """The stacked weights that a scan multiplies its carry by, if it does: their subtree.
 
         A scan that takes a gradient does that too, but with batches.
@@ -108,19 +111,10 @@ class Layers:
         """A Python loop repeats its call stacks. Find one that reads each layer's weights."""
         if op.record.family == "contraction" and (layer := self._layer_read_by(op)):
             return layer
-        phase = op.site.on_cotangents, op.site.recomputed
-        repeats = collections.defaultdict(list)
-        for position, x in enumerate(program.ops):
-            if (x.site.on_cotangents, x.site.recomputed) == phase:
-                repeats[x.site.calls, x.name].append(position)
-        own, ops = repeats[op.site.calls, op.name], program.ops
-        candidates = [
-            (calls, readers)
-            for (calls, _), positions in repeats.items()
-            if len(set((readers := self._readers(ops, positions)).values())) > 1
-        ]
+        repeats, candidates = self._repeats(program, op.site.on_cotangents, op.site.recomputed)
+        own = repeats[op.site.calls, op.name]
         for calls, readers in sorted(candidates, key=lambda x: -_shared(x[0], op.site.calls)):
-            places, here = list(readers), ops.index(op)
+            places, here = list(readers), next(i for i in own if program.ops[i] is op)
             if here in readers:
                 return readers[here]
             if len({bisect.bisect(places, position) for position in own}) > 1:  # they take turns
@@ -132,6 +126,20 @@ class Layers:
                 i = bisect.bisect(places, here) - ((ours > theirs) != op.site.on_cotangents)
                 return readers[places[i]] if code is same and 0 <= i < len(places) else None
         return None
+
+    def _find_repeats(
+        self, program: Program, *phase: bool
+    ) -> tuple[Mapping[Any, list[int]], list[tuple[Any, dict[int, str]]]]:
+        """Where each call stack recurs in one pass; and the stacks that read several layers."""
+        repeats = collections.defaultdict(list)
+        for position, x in enumerate(program.ops):
+            if (x.site.on_cotangents, x.site.recomputed) == phase:
+                repeats[x.site.calls, x.name].append(position)
+        return repeats, [
+            (calls, readers)
+            for (calls, _), positions in repeats.items()
+            if len(set((readers := self._readers(program.ops, positions)).values())) > 1
+        ]
 
     def _readers(self, ops: Sequence[Op], positions: Iterable[int]) -> dict[int, str]:
         return {i: layer for i in positions if (layer := self._layer_read_by(ops[i]))}

@@ -7,9 +7,10 @@ import itertools
 from typing import TYPE_CHECKING, Any
 
 from nanguard._errors import import_extra
-from nanguard._render import charts, text
+from nanguard._render import audits, charts, text
 
 if TYPE_CHECKING:
+    from nanguard._audit.result import Audit
     from nanguard.report import Report
 
 _CELL_KINDS = {"n": "nan", "i": "inf", "?": "unseen"}
@@ -22,6 +23,11 @@ def document(report: Report) -> str:
 
 def fragment(report: Report) -> str:
     return _render("report.html", report)
+
+
+def of_audit(audit: Audit) -> str:
+    template = _environment().get_template("audit.html")
+    return str(template.render(audit=audit, audits=audits, chart=audits.RangeChart(audit)))
 
 
 def _render(template: str, report: Report) -> str:

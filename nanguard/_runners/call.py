@@ -213,8 +213,16 @@ class Call(abc.ABC):
         )
 
 
+Preview = Callable[[], tuple[Trace, Sequence[Any]]]  # gives a call's program and traced arguments
+
+
 class Caller(Protocol):
     """The guard, as a runner sees it during one call."""
+
+    is_audited: bool
+
+    def preview(self, program: Preview) -> None:
+        """If the call `is_audited`: just before it, while its arguments are whole."""
 
     def enter(self, leaves: Sequence[Any], *, donates: bool) -> Limits:
         """While the arguments are as passed. The `leaves` are in the order of `Roles.inputs`."""

@@ -41,8 +41,7 @@ def if_new(compiled: jits.Jitted, fusion: Fusion, signature: Signature, argument
     """Call before each step."""
     start = time.perf_counter()
     guarded = compiled.trace(*arguments[0], **arguments[1])
-    (number,) = guarded.out_info[1][0]
-    plan = fusion.plans[number]
+    plan = fusion.plans[number := fusion.number_of(guarded)]
     if plan.was_dumped or (folder := _settings.DUMP.read()) is None:
         return
     plan.was_dumped = True

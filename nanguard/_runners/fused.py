@@ -100,6 +100,10 @@ class FusedRunner:
         try:
             if self._dumps:
                 dump.if_new(self.compiled, self.fusion, self.signature, (args, kwargs))
+            if caller.is_audited:
+                number = self.fusion.number_of(self.compiled.trace(*args, **kwargs))
+                trace = self.fusion.plans[number].trace
+                caller.preview(lambda: (trace, tree_leaves(self.signature.traced(*arguments))))
             outputs = self.compiled(*args, **kwargs)
         except Exception as error:
             suspect, self.fusion.may_be_at_fault = self.fusion.may_be_at_fault, False

@@ -79,6 +79,11 @@ class Fusion:
         self.guarded = lambda *args, **kwargs: self._stage(args, kwargs)
         self.guarded.__name__ = getattr(function, "__name__", "guarded")
 
+    def number_of(self, guarded: Any) -> int:
+        """The plan of a jit of `guarded`, from its `trace`."""
+        (number,) = guarded.out_info[1][0]
+        return int(number)
+
     def _stage(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         options = self._options
         limits, args = (args[0], args[1:]) if options.spikes else (None, args)

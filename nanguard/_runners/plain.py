@@ -27,6 +27,7 @@ from nanguard._inline.check import Received
 from nanguard._inline.enclosure import Enclosure
 from nanguard._options import Options
 from nanguard._program import capture, leaks, probes
+from nanguard._program.trace import Trace
 from nanguard._roles import Roles
 from nanguard._runners import fitting, saved, staged
 from nanguard._runners.call import Call, Caller, Reading, Rerunnable
@@ -62,6 +63,8 @@ class PlainRunner:
         self._is_one_program = isinstance(fn, Precompiled) or capture.is_compiled(fn)
 
     def run(self, arguments: Inputs, caller: Caller) -> Any:
+        if caller.is_audited:
+            caller.preview(functools.partial(self._program_of, arguments))
         leaves, tree = naming.flatten(arguments)
         entry = None
         with Contained("could not keep a step's inputs"):
@@ -75,6 +78,12 @@ class PlainRunner:
             self._say_what_is_hidden(call)
         self._learn(leaves, call.overwritten)
         return caller.take(call)
+
+    def _program_of(self, arguments: Inputs) -> tuple[Trace, list[Any]]:
+        if not self._is_one_program:
+            raise CannotReplay("it is not jitted, so tracing it would run its Python twice")
+        inputs = capture.traced_inputs(self.fn, arguments)
+        return capture.capture(self.fn, arguments), [leaf for _, leaf in inputs]
 
     def learn_signature(self, call: "PlainCall") -> tuple[Roles, Options]:
         """The roles of the call's leaves, and the options as they fit those."""

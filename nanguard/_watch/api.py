@@ -89,6 +89,7 @@ def watch(fn: Callable[..., Any] | None = None, /, **options: Any) -> Any:
             things went wrong.
         diagnose_timeout: Seconds, after which the report so far is raised.
         find_fixes: After a failure, try edits of the source, and put the diff in the report.
+        audit_every: Measure the range of every layer in call 0, and in every n-th after it.
         logger: A structlog or stdlib logger.
     """
     parsed = _options.parse(options)

@@ -22,6 +22,7 @@ from nanguard._runners.plain import PlainRunner, Signatures
 from nanguard._runners.unmatched import UnmatchedGlobs
 from nanguard._trouble import Contained
 from nanguard._watch import equinox_errors, guilty_line
+from nanguard._watch.audits import Auditor
 from nanguard._watch.listener import TracedCalls
 from nanguard._watch.settling import Settler
 from nanguard._watch.steps import StepLeaf
@@ -35,7 +36,7 @@ class Guard(Settler):
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         super().__init__(fn, options)
-        self.step_leaf = StepLeaf()
+        self.step_leaf, self.auditor = StepLeaf(), Auditor(options)
         self._interprets = _settings.INTERPRET.read()
         self._runners: dict[bool, Runner] = {}  # by whether jit is disabled
         self._signatures: Signatures = {}
@@ -43,6 +44,9 @@ class Guard(Settler):
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not jits.is_top_level():
+            if self.options.audit_every and not self.options.from_switch:
+                message = f"{self.options.name} is not audited inside another function's trace. "
+                self.warn_once("not_audited", f"{message}Put `audit_every` on the outermost jit.")
             return traced.call(self.fn, self.options, TracedCalls(self), (args, kwargs))
         if pending.unraised and not pending.diagnosing.get():
             pending.raise_unnoticed()
@@ -123,6 +127,9 @@ class Guard(Settler):
             elif self.options.step:
                 call.number = self.step_leaf.number(call, turn.leaves, turn.step, self.calls)
             self.calls += 1
+            if turn.audit is not None:
+                with Contained():
+                    self.auditor.tell(turn.audit, self.options.as_step(call.number))
             if turn.visit.lineage.undone and (state := turn.visit.undone(call.roles)):
                 call.prepare()
                 return call.result_with(state)

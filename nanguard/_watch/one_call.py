@@ -34,7 +34,7 @@ def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Re
 def guard_like(guard: Guard) -> Guard:
     """A guard that raises at once, and shares no counts or unread calls with this one."""
     changes: Any = {"on_error": "raise", "state": None, "lag": 0, "history": 0, "bundle_dir": None}
-    changes |= {"spikes": (), "keep_stable": False}
+    changes |= {"spikes": (), "keep_stable": False, "audit_every": 0}
     return Guard(guard.fn, dataclasses.replace(guard.options, **changes))
 
 

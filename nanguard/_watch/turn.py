@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from nanguard._arrays import screening
 from nanguard._arrays.predicates import is_deleted
 from nanguard._arrays.scalars import Limits
+from nanguard._audit.result import Audit
 from nanguard._compat import arrays
 from nanguard._errors import Inputs
 from nanguard._failure import Replay
-from nanguard._runners.call import Call
+from nanguard._runners.call import Call, Preview
 from nanguard._runs.registry import Visit
 from nanguard._signals import Hold
 from nanguard._trouble import Contained
@@ -40,13 +41,19 @@ class Turn:
     hold: Hold | None = None
     failed: tuple[Call, Callable[[], Replay]] | None = None
     on_success: Callable[[], None] | None = None
+    audit: Audit | None = None
     step: Any = None
-    stops = _is_whole = False
+    stops = is_audited = _is_whole = False
 
     def __init__(self, guard: Guard, arguments: Inputs) -> None:
         self._guard, self.arguments = guard, arguments
         if callable(guard.options.step):
             self.step = guard.options.ask_step(arguments)
+        if every := guard.options.audit_every:
+            self.is_audited = guard.calls % every == 0
+
+    def preview(self, program: Preview) -> None:
+        self.audit = self._guard.auditor.audit(program)
 
     def enter(self, leaves: Sequence[Any], *, donates: bool) -> Limits:
         guard, self.leaves = self._guard, leaves
