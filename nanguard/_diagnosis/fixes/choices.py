@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._diagnosis.fixes import editing, terms
-from nanguard._diagnosis.fixes.editing import Editor
+from nanguard._diagnosis.fixes.editing import Candidate, Editor
 from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.fixes.files import Splice
 from nanguard._diagnosis.fixes.rule import (
-    Candidate,
     Context,
     Form,
     Rule,
@@ -196,6 +195,13 @@ ZERO_LOG_ZERO = Rule(
     looks_at=lambda fault: [op for op in fault.downstream[1:3] if op.name == "mul"][:1],
     forms=(
         Form(
+            "p * jnp.log1p(q)",
+            "p * jnp.log1p(jnp.where(p == 0, 0, q))",
+            p=[0, 0.5],
+            q=[-1, 0.3],
+            gives=0,
+        ),
+        Form(
             "p * jnp.log(q)",
             "special.xlogy(p, q)",
             under_grad=False,
@@ -219,8 +225,8 @@ _FEWER = f"x, ddof=jnp.minimum(ddof, {_COUNT} - 1), {_ALL}"
 _ONE_SAMPLE: dict[str, Any] = {"x": _ROWS, "mask": "x > 1.2", "axis": 1, "ddof": 1, "gives": 0}
 EMPTY_QUOTIENT = Rule(
     name="empty-quotient",
-    explanation="""It chooses 0 for 0 / 0, as for a mean of nothing. That is wrong if the step has
-        another limit there.""",
+    explanation="""It divides by 1 in place of 0, and so chooses 0 for 0 / 0, as for a mean of
+        nothing. That is wrong if the step has another limit there.""",
     is_exact=False,
     fits=lambda fault: (
         (
@@ -370,6 +376,12 @@ FLOOR = Rule(
     fits=_is_true_pole,
     is_advised=never,
     forms=(
+        Form(
+            "jnp.log1p(x)",
+            "jnp.log1p(jnp.where(x == -1, jnp.finfo(x.dtype).epsneg - 1, x))",
+            x=[-1, 2],
+            gives=-24 * np.log(2),
+        ),
         Form("jnp.log(x)", f"jnp.log({_TINY})", x=[0, 2], gives=-126 * np.log(2)),
         Form("jnp.log2(x)", f"jnp.log2({_TINY})", x=[0, 2], gives=-126),
         Form("jnp.log10(x)", f"jnp.log10({_TINY})", x=[0, 2], gives=-126 * np.log10(2)),
@@ -534,7 +546,7 @@ def _jitters(context: Context) -> Iterator[Candidate]:
         for size in ("2", "2 * matrix.shape[-1]"):
             for matrix in squares[::-1]:
                 mended = {matrix.key: terms.filled(_jittered(size), matrix=matrix)}
-                yield Candidate(editing.edited({place: place.term.replacing(mended)}))
+                yield editing.edited({place: place.term.replacing(mended)})
 
 
 JITTER = Rule(

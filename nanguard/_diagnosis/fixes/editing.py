@@ -5,10 +5,11 @@ import builtins
 import collections
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
+from typing import NamedTuple
 
-from nanguard._diagnosis.fixes import reading, terms
+from nanguard._diagnosis.fixes import caveats, reading, terms
 from nanguard._diagnosis.fixes.files import Function, SourceFile, Splice
 from nanguard._diagnosis.fixes.reading import Place, Variable
 from nanguard._diagnosis.fixes.terms import Named, Term
@@ -25,7 +26,22 @@ class CannotSpell(Exception):
     """A term needs a value that the edited function does not have."""
 
 
-def edited(replacements: Mapping[Place, Term]) -> SourceFile | None:
+class Candidate(NamedTuple):
+    """An edited file that has yet to run.
+
+    Attributes:
+        tidier: Edits to prefer, which can only work if this one does.
+        detail: Follows the rule's explanation.
+        caveat: How it may differ from the unedited code in calls other than this one.
+    """
+
+    file: SourceFile | None
+    tidier: Sequence[SourceFile] = ()
+    detail: str = ""
+    caveat: str = ""
+
+
+def edited(replacements: Mapping[Place, Term]) -> Candidate:
     """The file with these terms in these places, which are in one call of one function.
 
     If a term needs values that only the caller has, the call is written out there instead.
@@ -34,14 +50,17 @@ def edited(replacements: Mapping[Place, Term]) -> SourceFile | None:
     try:
         editor = Editor(scope)
         for place, term in replacements.items():
+            editor.count_uses(term, place.node)
+        for place, term in replacements.items():
             editor.replace(place.node, term)
-        return editor.result()
     except CannotSpell:
         if scope.caller is None or (returned := reading.only_result(scope.function)) is None:
-            return None
+            return Candidate(None)
         before = scope.read(returned)
         after = before.replacing({place.term.key: term for place, term in replacements.items()})
-        return edited({scope.caller: after}) if after.key != before.key else None
+        return edited({scope.caller: after}) if after.key != before.key else Candidate(None)
+    written = " ".join(x.text for x in editor.splices)
+    return Candidate(editor.result(), caveat=caveats.of_lost_settings(replacements, written))
 
 
 class Editor:
@@ -52,6 +71,7 @@ class Editor:
         self.splices: list[Splice] = []
         self._imports: dict[str, None] = {}
         self._new_names: set[str] = set()
+        self._uses = collections.Counter[tuple[int, ast.stmt]]()
         self._hoisted: dict[tuple[int, ast.stmt], str] = {}
 
     def result(self) -> SourceFile:
@@ -94,15 +114,15 @@ class Editor:
         )
         self.splices.append(Splice(start, start, f"{indent}{line}{self.file.newline}"))
 
-    def spelt(self, term: Term, at: ast.AST) -> str:
-        """The term's text, as it must read at that node. What it repeats gets a variable."""
-        uses = collections.Counter[int]()
+    def count_uses(self, term: Term, at: ast.AST) -> None:
+        """What one statement repeats gets a variable."""
+        self._uses[use := (term.key, self.file.statement_of(at))] += 1
+        if self._uses[use] == 1 and not any(self._is_valid(x, at) for x in term.aliases):
+            for part in (term.parts or {}).values():
+                self.count_uses(part, at)
 
-        def count(term: Term) -> None:
-            uses[term.key] += 1
-            if uses[term.key] == 1 and not any(self._is_valid(x, at) for x in term.aliases):
-                for part in (term.parts or {}).values():
-                    count(part)
+    def spelt(self, term: Term, at: ast.AST) -> str:
+        """The term's text, as it must read at that node."""
 
         def spell(term: Term) -> str:
             statement = self.file.statement_of(at)
@@ -112,14 +132,15 @@ class Editor:
             names = sorted(
                 (x for x in term.aliases if isinstance(x, Named)), key=lambda x: not x.is_wanted
             )
-            is_wanted = names and (uses[term.key] > 1 or (names[0].is_wanted and len(text) > _LONG))
+            is_wanted = names and (
+                self._uses[term.key, statement] > 1 or (names[0].is_wanted and len(text) > _LONG)
+            )
             if not is_wanted or _SHORT.fullmatch(text) or not self._runs_once(at):
                 return text
             name = self._hoisted[term.key, statement] = self.fresh_name(names[0].name)
             self.insert(f"{name} = {text if _parses(text) else f'({text})'}", statement)
             return name
 
-        count(term)
         return spell(term)
 
     def _as_written(self, term: Term, at: ast.AST, spell: Callable[[Term], str]) -> str | None:

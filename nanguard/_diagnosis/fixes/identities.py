@@ -1,9 +1,11 @@
 """Rules that write the same function in a way that stays in range, or keeps its digits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from nanguard._diagnosis.fixes import editing, terms
-from nanguard._diagnosis.fixes.rule import Candidate, Context, Form, Rule, never
+from nanguard._diagnosis.fixes import caveats, editing, terms
+from nanguard._diagnosis.fixes.editing import Candidate
+from nanguard._diagnosis.fixes.reading import Place
+from nanguard._diagnosis.fixes.rule import Context, Form, Rule, is_positive_number, never
 
 _HIGH, _HUGE = [150, -1, 2], [3e20, 4e20]
 _SUMS = "axis=axis, keepdims=keep"
@@ -140,12 +142,24 @@ STABLE_FUNCTION = Rule(
 def _shifts(context: Context) -> Iterator[Candidate]:
     """The axis is that of a later sum, whose call may be anything. So each is tried."""
     fault = context.fault
+    quotients = [x for x in fault.downstream if x.name in ("div", "log")]
+    undone_at = [place for op in quotients for place in context.stack(op)]
     for place in context.places(x for x in (*fault.origin, *fault.upstream) if x.name == "exp"):
         for bound in terms.matches("jnp.exp(x)", place.term):
             rank = getattr(bound["x"].seen, "ndim", 0)
             for axis in (-1, 0, -2, 1)[: min(rank, 4)] + (None,) * (rank > 1):
                 shifted = f"jnp.exp(logits - jnp.max(logits, axis={axis}, keepdims=True))"
-                yield Candidate(editing.edited({place: terms.filled(shifted, logits=bound["x"])}))
+                candidate = editing.edited({place: terms.filled(shifted, logits=bound["x"])})
+                caveat = caveats.of_changed_value(place, undone_at) or _epsilon_in(undone_at)
+                yield candidate._replace(caveat=caveat)
+
+
+def _epsilon_in(quotients: Iterable[Place]) -> str:
+    formulas = ("a / (total + small)", "a / jnp.maximum(total, small)")
+    bound = (x for place in quotients for f in formulas for x in terms.matches(f, place.term))
+    if any(is_positive_number(x["small"]) for x in bound):
+        return "The divisor's epsilon no longer matters where every exponent is very negative."
+    return ""
 
 
 SHIFTED_EXPONENT = Rule(

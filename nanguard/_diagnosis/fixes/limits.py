@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nanguard._diagnosis.fixes import editing, terms
+from nanguard._diagnosis.fixes.editing import Candidate
 from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.fixes.reading import Place
-from nanguard._diagnosis.fixes.rule import Candidate, Context, Form, Rule, never
+from nanguard._diagnosis.fixes.rule import Context, Form, Rule, never
 from nanguard._diagnosis.fixes.terms import Term
 from nanguard._errors import import_extra
 
@@ -196,7 +197,7 @@ def _edits(context: Context) -> Iterator[Candidate]:
     ops = fault.onward[:4] + (fault.upstream[:1] if fault.cause == "singular_derivative" else [])
     for place in context.places(ops):
         for new, detail in _with_limits(place.term, fault.is_differentiated):
-            yield Candidate(editing.edited({_whole(context, place): new}), detail=detail)
+            yield editing.edited({_whole(context, place): new})._replace(detail=detail)
 
 
 def _whole(context: Context, place: Place) -> Place:

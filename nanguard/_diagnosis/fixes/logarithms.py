@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from nanguard._diagnosis.fixes import editing, terms
+from nanguard._diagnosis.fixes.editing import Candidate
 from nanguard._diagnosis.fixes.reading import Place
-from nanguard._diagnosis.fixes.rule import Candidate, Context, Form, Rule, is_positive_number, ndim
+from nanguard._diagnosis.fixes.rule import Context, Form, Rule, is_positive_number, ndim
 from nanguard._diagnosis.fixes.terms import Term
 
 _LOW, _HIGH, _PAIR = [-150, -1, 2], [150, -1, 2], [[-150, -151], [1, 2]]
@@ -170,9 +171,10 @@ INWARD = (
         **_E1,
         axis=1,
     ),
+    Form("jnp.log(jnp.cumsum(a))", "jax.lax.cumlogsumexp(jnp.log(a).ravel())", **_E1),
     Form(
         "jnp.log(jnp.cumsum(a, axis=axis))",
-        "logs = jnp.log(a); jax.lax.cumlogsumexp(logs, axis=(axis or 0) % logs.ndim)",
+        "logs = jnp.log(a); jax.lax.cumlogsumexp(logs, axis=axis % logs.ndim)",
         **_E1,
         axis=-1,
     ),
@@ -247,6 +249,7 @@ _ONLY_MOVE |= {
     "min",
     "astype",
 }
+_NEVER_NEGATIVE = ("abs", "square", "sqrt", "norm", "var", "std", "relu")
 _SUMMED = ("logaddexp", "softplus", "logsumexp", "expm1")
 
 
@@ -302,7 +305,12 @@ class _Logs:
             found.append(logged)
             return logged.term
 
-        return terms.filled(form.after, further, **bound), found, left
+        term = terms.filled(form.after, further, **bound)
+        # Factors may be negative while their product is not.
+        is_product = form in OF_A_PRODUCT or form.before.endswith("**k)") or len(left) > 1
+        signed = [x for x in left if is_product and x[0].head not in _NEVER_NEGATIVE]
+        term = term.replacing({x.key: terms.filled("jnp.log(jnp.abs(x))", x=x[0]) for x in signed})
+        return term, found, left
 
 
 def _more_telling(form: Form, found: list[Logged]) -> Form:
@@ -357,9 +365,9 @@ def _edit_logs(context: Context) -> Iterator[Candidate]:
                 if any(x.key in sources for x in other.term.walk())
                 if (logged := logs.of(other.term)) and not logged.is_guessed
             }
-            yield Candidate(editing.edited({place: new, **kin}))
+            yield editing.edited({place: new, **kin})
             if kin:
-                yield Candidate(editing.edited({place: new}))
+                yield editing.edited({place: new})
 
 
 def _is_logistic(term: Term) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 
-from nanguard._diagnosis.fixes import editing, terms
+from nanguard._diagnosis.fixes import caveats, editing, terms
+from nanguard._diagnosis.fixes.editing import Candidate
 from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.fixes.reading import Place
-from nanguard._diagnosis.fixes.rule import Candidate, Context, Form, Rule, ndim, never
+from nanguard._diagnosis.fixes.rule import Context, Form, Rule, ndim, never
 from nanguard._diagnosis.fixes.terms import Key, Term
 from nanguard._program.ir import Const, Op
 
@@ -60,7 +61,8 @@ def _shielded(context: Context, formula: str, condition: Term, where: Place) -> 
             for value in map(terms.number, safe if is_known else dict.fromkeys([*safe, 0.5, 1])):
                 bound = {k: {"c": _lined_up(condition, term[k]), "x": term[k]} for k in keys}
                 parts = {k: terms.filled(formula, safe=value, **x) for k, x in bound.items()}
-                yield Candidate(editing.edited({place: _with_parts(term, parts)}))
+                candidate = editing.edited({place: _with_parts(term, parts)})
+                yield candidate._replace(caveat=caveats.of_changed_value(place, [where]))
 
 
 def _lined_up(condition: Term, operand: Term) -> Term:
@@ -106,7 +108,7 @@ def _weighted(context: Context) -> Iterator[Candidate]:
             if is_per_element and place.term.key not in {x.key for x in failed}:
                 yield from _shielded(context, "jnp.where(c, safe, x)", is_unused, place)
             product = terms.filled("weight * jnp.where(weight == 0, 0, x)", **bound)
-            yield Candidate(editing.edited({place: product}))
+            yield editing.edited({place: product})
 
 
 def _makes_nan_of_inf(fault: Fault) -> bool:
@@ -149,7 +151,7 @@ def _not_differentiated(context: Context) -> Iterator[Candidate]:
                     term=term,
                     safe=_with_parts(term, parts),
                 )
-                yield Candidate(editing.edited({place: whole}))
+                yield editing.edited({place: whole})
 
 
 DISCARDED_BRANCH = Rule(
@@ -237,7 +239,7 @@ def _constants(
                     terms.number(value),
                     form=(f"{value:.0e}".replace("e+0", "e").replace("e+", "e"),),
                 )
-                yield Candidate(editing.edited({place: place.term.replacing({key: number})}))
+                yield editing.edited({place: place.term.replacing({key: number})})
                 return
 
 

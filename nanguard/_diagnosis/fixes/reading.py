@@ -100,13 +100,36 @@ class Scope(terms.Reader):
         term = self._result_of(node) or self._attribute(node) or self.by_syntax(node)
         if isinstance(seen, float) and math.isinf(seen):
             return dataclasses.replace(term, head="number", value=seen)
+        if isinstance(node, ast.Call) and self._may_call_another(node):
+            return dataclasses.replace(term, setting=ast.unparse(node.func))
         return term
+
+    def _may_call_another(self, call: ast.Call) -> bool:
+        """Whether the callee is a variable, an attribute, or a method that several classes have."""
+        root = callee = call.func
+        while isinstance(root, ast.Attribute | ast.Subscript):
+            root = root.value
+        if not isinstance(root, ast.Name) or terms.is_array(
+            self.seen(getattr(callee, "value", root))
+        ):
+            return False
+        binder = binder_of(self.file, root.id, root)
+        if binder is None or isinstance(binder, ast.FunctionDef | ast.Import | ast.ImportFrom):
+            return False
+        if self.helpers and root.id != "self":  # the call that is being edited has passed it
+            return False
+        definitions = (x for file in self.run.files.values() for x in file.parents)
+        name = getattr(callee, "attr", None)
+        return sum(isinstance(x, ast.FunctionDef) and x.name == name for x in definitions) != 1
 
     def _variable(self, node: ast.Name) -> Term:
         binder = binder_of(self.file, node.id, node)
         is_own = binder is not None and self.function in self.file.around(binder)
         term = self._assigned(node.id, binder) if binder and self._depth < _DEEPEST else None
         owner = id(self) if is_own and self.helpers else self.file.name
+        is_passed = isinstance(binder, ast.arg) and not self.helpers
+        if is_passed and isinstance(self.seen(node), int | float):
+            term = Term(value=(owner, node.id, id(binder)), setting=node.id)
         term = term or Term(value=(owner, node.id, id(binder)))
         aliases = () if is_own and self.helpers else (Variable(self.file, node, binder),)
         seen = term.seen if self.seen(node) is None else self.seen(node)

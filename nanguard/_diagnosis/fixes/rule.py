@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nanguard._diagnosis.fixes import editing, reading, terms
+from nanguard._diagnosis.fixes.editing import Candidate
 from nanguard._diagnosis.fixes.fault import Fault
-from nanguard._diagnosis.fixes.files import SourceFile
 from nanguard._diagnosis.fixes.reading import Place
 from nanguard._diagnosis.fixes.running import Run
 from nanguard._diagnosis.fixes.terms import Bindings, Term
@@ -58,19 +58,6 @@ class Form:
             for text in (self.before, self.after)
         )
         return f"`{before}` as `{after}`"
-
-
-class Candidate(NamedTuple):
-    """An edited file that has yet to run.
-
-    Attributes:
-        tidier: Edits to prefer, which can only work if this one does.
-        detail: Follows the rule's explanation.
-    """
-
-    file: SourceFile | None
-    tidier: Sequence[SourceFile] = ()
-    detail: str = ""
 
 
 class Context(NamedTuple):
@@ -153,7 +140,7 @@ class Rule:
             return self.edits(context)
         places = context.places(self.looks_at(context.fault))
         rewritten = ((x, new) for x in places for new, _ in self.rewrites(x.term, context.fault))
-        return (Candidate(editing.edited({place: new})) for place, new in rewritten)
+        return (editing.edited({place: new}) for place, new in rewritten)
 
     def advised_form(self, fault: Fault) -> Form | None:
         """The form that the program shows. Rules with `edits` show their example."""

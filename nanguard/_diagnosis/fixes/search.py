@@ -19,9 +19,10 @@ from nanguard._arrays import naming
 from nanguard._diagnosis.blame import blame
 from nanguard._diagnosis.fixes import files, judging
 from nanguard._diagnosis.fixes.catalogue import RULES
+from nanguard._diagnosis.fixes.editing import Candidate
 from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.fixes.files import SourceFile
-from nanguard._diagnosis.fixes.rule import Candidate, Context, Rule
+from nanguard._diagnosis.fixes.rule import Context, Rule
 from nanguard._diagnosis.fixes.running import Run
 from nanguard._diagnosis.origin.tagger import Question
 from nanguard._diagnosis.trial import Trial
@@ -59,6 +60,7 @@ class _Step(NamedTuple):
 
     run: Run
     rules: tuple[tuple[Rule, str], ...] = ()
+    caveats: tuple[str, ...] = ()
 
     @property
     def is_exact(self) -> bool:
@@ -72,14 +74,32 @@ class _Step(NamedTuple):
 
 
 class _Accepted(NamedTuple):
+    """`is_finite_if_wider` says that only rounding made the unedited step fail."""
+
     step: _Step
     verdict: judging.Verdict
+    is_finite_if_wider: bool
 
     @property
     def is_exact(self) -> bool:
-        """A chosen value that is the true one counts, unless it would be chosen elsewhere too."""
-        may_differ = any(rule.overrules and not rule.is_exact for rule, _ in self.step.rules)
-        return self.step.is_exact or (self.verdict.is_true and not may_differ)
+        """A chosen value counts if it is a limit. One that only happens to be true does not."""
+        may_differ = self.is_finite_if_wider or any(
+            rule.overrules and not rule.is_exact for rule, _ in self.step.rules
+        )
+        is_same = self.step.is_exact or (self.verdict.is_true and not may_differ)
+        return is_same and not self.step.caveats
+
+    @property
+    def explanation(self) -> str:
+        rules = dict(self.step.rules)
+        sentences = [x for rule, detail in rules.items() for x in (rule.explanation, detail) if x]
+        if not self.step.is_exact:
+            sentences.append(
+                "In this call that is what the step gives, or tends to, in float64."
+                if self.verdict.is_true
+                else "If such arguments should not occur, mend them instead."
+            )
+        return " ".join([*sentences, *self.step.caveats])
 
     @property
     def rank(self) -> tuple[Any, ...]:
@@ -163,6 +183,7 @@ class _Search:
                 best is None
                 or is_other_choice
                 or (not best.verdict.is_true and self.judge.has_limit)
+                or (best.step.caveats and not is_inexact and not depth)
             ):
                 work()
 
@@ -174,17 +195,12 @@ class _Search:
             rules, after = dict(accepted.step.rules), accepted.step.file
             assert after is not None
             before = accepted.step.run.originals[after.name]
-            sentences = [
-                x for rule, detail in rules.items() for x in (rule.explanation, detail) if x
-            ]
-            if accepted.is_exact and not accepted.step.is_exact:
-                sentences.append("That is what the step gives there, or tends to, in float64.")
             fix = Fix(
                 rule=", ".join(rule.name for rule in rules),
                 file=after.name,
                 diff=before.diff_to(after),
                 is_exact=accepted.is_exact,
-                explanation=" ".join(sentences),
+                explanation=accepted.explanation,
             )
             yield Found(fix, before.data, after.data)
 
@@ -216,7 +232,8 @@ class _Search:
 
         def with_text(file: SourceFile) -> _Step:
             run = Run(step.run.originals, {**step.run.originals, file.name: file})
-            return _Step(run, (*step.rules, (rule, candidate.detail)))
+            caveats = dict.fromkeys(filter(None, (*step.caveats, candidate.caveat)))
+            return _Step(run, (*step.rules, (rule, candidate.detail)), tuple(caveats))
 
         result = self._trial(with_text(file), fault)
         if not isinstance(result, _StillFails):
@@ -263,7 +280,7 @@ class _Search:
             return "its results are not those of float64"
         if not verdict.is_confirmed and any(rule.needs_proof for rule in rules):
             return "there is no finite result to compare it with"
-        return _Accepted(step, verdict)
+        return _Accepted(step, verdict, bool(self.judge.truth))
 
     def _retyped(self, trace: Trace) -> str | None:
         """A result may become wider, unless it is state, which the next call takes."""

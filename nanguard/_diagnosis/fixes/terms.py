@@ -80,6 +80,7 @@ class Term:
         value: The number, name or path; or what tells a leaf from others.
         aliases: The user's variables that hold it.
         seen: What it evaluated to while tracing: an array's type, a number, a function.
+        setting: The parameter or callable that it was read from, if other calls may pass another.
     """
 
     head: str = ""
@@ -88,6 +89,7 @@ class Term:
     value: Any = None
     aliases: tuple[Any, ...] = ()
     seen: Any = None
+    setting: str = ""
 
     @functools.cached_property
     def key(self) -> int:
@@ -327,6 +329,10 @@ def filled(formula: str, then: Callable[[Term], Term] = lambda x: x, /, **bound:
             if part.seen is _OMITTED and part.value == _default(term.head, key):
                 place = form.index(Slot(key))
                 del parts[key], form[place - 1 : place + 1]
+        if 1 in parts and parts[1].seen is _OMITTED and (term.head, parts[1].value) in _NEUTRAL:
+            return parts[0]
+        if term.head == "add" and parts[1].head == "negative" and not _has_name(parts[1]):
+            return filled("a - b", a=parts[0], b=parts[1][0])
         return then(dataclasses.replace(term, parts=parts, form=tuple(form)))
 
     named = [name for name, _ in _statements(formula)]
@@ -336,6 +342,11 @@ def filled(formula: str, then: Callable[[Term], Term] = lambda x: x, /, **bound:
 
 
 _OMITTED = object()
+_NEUTRAL = (("subtract", 0), ("divide", 1))
+
+
+def _has_name(term: Term) -> bool:
+    return not all(isinstance(x, Named) for x in term.aliases)
 
 
 def matches(formula: str, term: Term) -> Iterator[Bindings]:

@@ -11,11 +11,11 @@ import numpy as np
 
 from nanguard._diagnosis.explain import wraps
 from nanguard._diagnosis.fixes import reading
-from nanguard._diagnosis.fixes.editing import CannotSpell, Editor
+from nanguard._diagnosis.fixes.editing import Candidate, CannotSpell, Editor
 from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.fixes.files import SourceFile, Splice
 from nanguard._diagnosis.fixes.reading import Place, Scope
-from nanguard._diagnosis.fixes.rule import Candidate, Context, Form, Rule, never
+from nanguard._diagnosis.fixes.rule import Context, Form, Rule, never
 from nanguard._execution import retype
 
 _MOST_CALLERS = 3
