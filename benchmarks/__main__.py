@@ -37,6 +37,9 @@ def main() -> None:
         results["diagnosis"] = {
             case: {mode: _diagnose(case, mode) for mode in ("bare", "diagnose", "audit")}
             for case in diagnosis.CASES
+        } | {
+            case: {mode: _diagnose(case, mode) for mode in ("bare", "audit")}
+            for case in diagnosis.HEALTHY
         }
     if "sharded" in options.parts:
         results["sharded"] = sharded.measure()

@@ -71,17 +71,14 @@ def _grid(title: str, rows: list[Row], cell: str) -> str:
 def _diagnosis(item: tuple[str, dict[str, Row]]) -> list[str]:
     case, modes = item
     bare = modes["bare"]
-    return [
-        case,
-        f"{bare['seconds']:.1f} s, {bare['mb']:.0f} MB",
-        *(
-            f"{r['seconds']:.1f} s ({r['seconds'] / bare['seconds']:.1f}x), "
-            f"{r['mb']:.0f} MB ({r['mb'] / bare['mb']:.2f}x)"
-            if r
-            else f"over {diagnosis.PATIENCE} s"
-            for r in (modes["diagnose"], modes["audit"])
-        ),
-    ]
+
+    def cell(mode: str) -> str:
+        if not (found := modes.get(mode)):
+            return f"over {diagnosis.PATIENCE} s" * (mode in modes)
+        time, memory = (found[key] / bare[key] for key in ("seconds", "mb"))
+        return f"{found['seconds']:.1f} s ({time:.1f}x), {found['mb']:.0f} MB ({memory:.2f}x)"
+
+    return [case, f"{bare['seconds']:.1f} s, {bare['mb']:.0f} MB", cell("diagnose"), cell("audit")]
 
 
 def plot(rows: list[Row], path: Path) -> None:

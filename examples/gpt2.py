@@ -43,9 +43,7 @@ def attention(qkv, visible, mask_value):
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(*qkv.shape[:2], -1)
 
 
-def loss(weights, batch, mask_value=-jnp.inf, norm=layer_norm):
-    """The mean cross-entropy of each real token after the first."""
-
+def last_hidden_state(weights, batch, mask_value=-jnp.inf, norm=layer_norm):
     def dense(x, name):
         return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
@@ -62,7 +60,15 @@ def loss(weights, batch, mask_value=-jnp.inf, norm=layer_norm):
             x += dense(attention(qkv, visible, mask_value), f"{block}.attn.c_proj")
             hidden = jax.nn.gelu(dense(normalise(x, f"{block}.ln_2"), f"{block}.mlp.c_fc"))
             x += dense(hidden, f"{block}.mlp.c_proj")
-    logits = jnp.einsum("btd,vd->btv", normalise(x, "ln_f"), weights["wte.weight"])
+    return x
+
+
+def loss(weights, batch, mask_value=-jnp.inf, norm=layer_norm):
+    """The mean cross-entropy of each real token after the first."""
+    tokens, is_real = batch["tokens"], batch["is_real"]
+    x = last_hidden_state(weights, batch, mask_value, norm)
+    x = norm(x, weights["ln_f.weight"], weights["ln_f.bias"])
+    logits = jnp.einsum("btd,vd->btv", x, weights["wte.weight"])
     log_probabilities = jax.nn.log_softmax(logits[:, :-1].astype(jnp.float32))
     picked = jnp.take_along_axis(log_probabilities, tokens[:, 1:, None], axis=-1)[..., 0]
     return -jnp.mean(picked, where=is_real[:, :-1])

@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 
 import jax
 import pytest
@@ -42,3 +43,15 @@ def as_released(monkeypatch):
 def as_on_an_accelerator(monkeypatch):
     """The CPU runs what a GPU would be given. JAX keeps that, so watch no shared function."""
     monkeypatch.setattr(platforms, "of_lowering", lambda context: "cuda")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright  # the tests for an H100 do without it
+
+    with sync_playwright() as playwright:
+        path = shutil.which("chromium")
+        assert path, "Chromium is missing: `make test` installs it."
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-background-networking"]
+        )

@@ -2,8 +2,9 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ Errors = dict[int, float]  # relative, by the result's position
 _SMALL = {32: 1e-2, 64: 1e-3}  # errors that need no action, by the reference's bits
 _MOST_WORK = 40_000  # for all experiments together, in the meter's units
 _MOST_LINES = 8
+_WORTH_A_LINE = 0.01  # of the squared error, since a tenth of the error may stay
+_MOST_CHECKED, _EXPLAINED = 5, 0.8  # source lines of a large step; or enough of them for that share
 _WORTH_SPLITTING = 0.1  # a source line's share, for its layers and passes to be tried apart
 _NOISE = 100  # a result that is so many times its reference, and so small beside the others
 
@@ -142,15 +145,7 @@ class _Study:
         """Runs the step wide, with the rounding of one line at a time."""
         wide: dict[int, Any] = {}
         self._run(None, wide.__setitem__)
-
-        def effect_of(places: Collection[Place]) -> float:
-            errors = Errors()
-            self._run(
-                lambda place: Mode.ERRS if place in places else Mode.WIDE,
-                lambda i, x: errors.update({i: _ratio(distance(x, wide[i]), self.sizes[i])}),
-            )
-            return self._overall(errors)
-
+        effect_of = functools.partial(self._effect_of, unrounded=wide)
         shares, groups = dict[Place, float](), list(self.lines.values())
         for places, share in zip(groups, shares_of(list(map(effect_of, groups))), strict=True):
             if len(places) == 1 or not share:
@@ -165,7 +160,33 @@ class _Study:
         run = shadows.ShadowRun(self.meter.session, self.places, self.arithmetic)
         run.stream(self.inputs, parts.__setitem__)
         shares = shadows.blend([errors[i] for i in self.counted], [parts[i] for i in self.counted])
-        return {place: shares.get(place, 0.0) for place in self.meter.readings} if shares else {}
+        shares = {place: shares.get(place, 0.0) for place in self.meter.readings} if shares else {}
+        return self._corrected(shares, self._overall(errors)) if shares else {}
+
+    def _corrected(self, estimates: dict[Place, float], error: float) -> dict[Place, float]:
+        """Experiments on the likeliest source lines. The others share what those leave open."""
+        totals = {line: sum(map(estimates.__getitem__, xs)) for line, xs in self.lines.items()}
+        ranked, measured = sorted(totals, key=lambda x: -totals[x]), dict[SourceLine, float]()
+        for line in ranked[:_MOST_CHECKED] if math.isfinite(error) else ():
+            if totals[line] and sum(measured.values()) < _EXPLAINED:
+                effect = self._effect_of(self.lines[line], self.true)
+                measured[line] = min(effect / error, 1) ** 2
+        rest = sum(totals[line] for line in totals if line not in measured)
+        left = max(1 - sum(measured.values()), 0) if rest else 0
+        whole = (sum(measured.values()) + left) or 1
+        factors = {
+            x: measured[x] / totals[x] if x in measured else left / (rest or 1) for x in totals
+        }
+        return {place: x * factors[place.source_line] / whole for place, x in estimates.items()}
+
+    def _effect_of(self, places: Collection[Place], unrounded: Mapping[int, Any]) -> float:
+        """The error of a wide run in which only these places round."""
+        errors = Errors()
+        self._run(
+            lambda place: Mode.ERRS if place in places else Mode.WIDE,
+            lambda i, x: errors.update({i: _ratio(distance(x, unrounded[i]), self.sizes[i])}),
+        )
+        return self._overall(errors)
 
     def _errors_with(self, widened: Collection[SourceLine]) -> Errors:
         errors, outputs = Errors(), self.trace.for_replay.outputs
@@ -184,10 +205,8 @@ class _Study:
         ranked = sorted(totals, key=lambda line: -totals[line])
         if by_experiment:
             chosen = self._needed(ranked, min(error, 1) / 10)
-        else:  # a line's result stays wide only if its readers are widened too
-            readers = [y for x, y in _readers(self.trace.for_replay) if totals.get(x, 0) > 0.3]
-            large = [line for line in ranked if totals[line] > 0.01]
-            chosen = [x for x in dict.fromkeys([*large[:1], *readers, *large]) if x in totals]
+        else:
+            chosen = _most_promising(totals, _readers(self.trace.for_replay))
         chosen = chosen[:_MOST_LINES]
         if chosen and self._overall(errors := self._errors_with(chosen)) < error * 2 / 3:
             self.found.widen, self.found.errors_if_widened = chosen, self._by_path(errors)
@@ -201,16 +220,42 @@ class _Study:
         return chosen
 
 
-def _readers(program: Program) -> Iterator[tuple[SourceLine, SourceLine]]:
-    """Each line that computes a value, with a line that computes on it."""
-    makers: dict[Atom, set[SourceLine]] = {}
+def _most_promising(
+    shares: Mapping[SourceLine, float], readers: Mapping[SourceLine, set[SourceLine]]
+) -> list[SourceLine]:
+    """A line's result stays wide only if its readers are widened too, so they go together."""
+
+    def removed(lines: Collection[SourceLine]) -> float:
+        return sum(
+            shares[x] * (1 if readers[x] & shares.keys() <= {*lines} else 0.3) for x in lines
+        )
+
+    def gain_per_line(lines: list[SourceLine]) -> float:
+        return (removed(lines) - removed(chosen)) / (len(lines) - len(chosen))
+
+    chosen: list[SourceLine] = []
+    large = [line for line in shares if shares[line] > _WORTH_A_LINE]
+    groups = [[x] for x in large] + [[x, *(y for y in shares if y in readers[x])] for x in large]
+    while True:
+        options = (list(dict.fromkeys([*chosen, *group])) for group in groups)
+        longer = [x for x in options if len(chosen) < len(x) <= _MOST_LINES]
+        if not longer or gain_per_line(best := max(longer, key=gain_per_line)) < _WORTH_A_LINE:
+            return chosen
+        chosen = best
+
+
+def _readers(program: Program) -> dict[SourceLine, set[SourceLine]]:
+    """For each line that computes a value, the lines that compute on it."""
+    makers, readers = dict[Atom, set[SourceLine]](), collections.defaultdict(set)
     for op in program.walk():
         sources = [x for inner in op.programs for x in inner.outputs] or op.inputs
         lines = {line for x in sources for line in makers.get(x, ())}
         if not (op.programs or op.record.only_moves_data):
-            yield from ((line, source_line_of(op)) for line in lines)
+            for line in lines:
+                readers[line].add(source_line_of(op))
             lines = {source_line_of(op)}
         makers |= dict.fromkeys(op.outputs, lines)
+    return readers
 
 
 def _ratio(gap: float, size: float) -> float:

@@ -107,6 +107,7 @@ def _badness(line: AuditLine, is_accurate: bool) -> tuple[Any, ...]:
         "float16" not in line.would_overflow,
         not is_tight,
         "float16" not in line.would_underflow,
+        line._range is None,  # it stays in float32, whatever the arguments are
         line.headroom,
         -line.nan - line.inf,
     )

@@ -3,7 +3,7 @@
 Beside each value runs its wide *shadow*, with the shares that earlier lines have in the gap between
 the two. An operation mixes those by how far each operand's gap moves its result, and adds a share
 for its own rounding. It cannot tell the parts of one gap apart, so a part that later cancels is
-still counted. That is the price of one pass, where experiments take one for each line.
+still counted, as a shift of all logits is. So the largest shares are then checked by experiments.
 """
 
 import collections

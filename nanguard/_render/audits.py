@@ -50,7 +50,9 @@ def conclusion(audit: Audit) -> str:
     first, second = facts[0], _advice(audit) or _forecast(audit)
     if len(facts) > 1:
         second = f"{facts[1]}, and {second}" if audit.widen else facts[1]
-    return f"{first}. {second[0].upper()}{second[1:]}." if second else f"{first}."
+    if second and not second.startswith("return"):  # a path keeps its case
+        second = second[0].upper() + second[1:]
+    return f"{first}. {second}." if second else f"{first}."
 
 
 def _births(audit: Audit) -> str | None:
@@ -70,8 +72,10 @@ def _error(audit: Audit) -> str | None:
         return audit.reason and f"the results' error is not known, because {audit.reason}"
     if audit._worst is None:
         return None
-    if (error := audit.errors[audit._worst]) == math.inf and not audit.outputs_finite:
-        return f"in {audit.reference} {audit._worst} is finite"
+    error = audit.errors[audit._worst]
+    if not audit.outputs_finite:
+        is_mended = error == math.inf
+        return f"in {audit.reference} {audit._worst} is finite" if is_mended else None
     if audit._is_accurate:
         how = f"are within {share(error)} of" if error else "equal"
         return f"the results {how} those in {audit.reference}"
@@ -130,7 +134,7 @@ def _row(line: AuditLine) -> tuple[str, ...]:
     born = [f"{count} {kind}" for count, kind in ((line.nan, "NaN"), (line.inf, "Inf")) if count]
     return (
         text.place(line.file, line.line) + (" (backward)" if line.phase == "backward" else ""),
-        line.scope if line.scope.startswith(line.layer or "") and line.scope else line.layer or "-",
+        _where_in_the_model(line),
         f"{line.primitive} {line.dtype}",
         ", ".join(born) or "-",
         f"{line.error_share:.0%}" if (line.error_share or 0) >= 0.005 else "-",
@@ -144,18 +148,33 @@ def _row(line: AuditLine) -> tuple[str, ...]:
     )
 
 
+def _where_in_the_model(line: AuditLine) -> str:
+    """A scope says more than the layer that it starts with, unless it is a library's long one."""
+    scope = _own_scope(line)
+    is_telling = scope.startswith(line.layer or "") and scope.count("/") < 3
+    return (scope if is_telling else line.layer) or scope.partition("/")[0] or "-"
+
+
+def _own_scope(line: AuditLine) -> str:
+    """`einsum` adds its subscripts as one."""
+    return "/".join(x for x in line.scope.split("/") if "->" not in x)
+
+
 def _aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def layer_of(line: AuditLine) -> str:
-    return line.layer or line.scope.partition("/")[0] or "no layer"
+    return line.layer or _own_scope(line).partition("/")[0] or "no layer"
 
 
 def spans(audit: Audit) -> list[Span]:
     """For each layer; or for each line, if the step shows no layers."""
-    has_layers, groups = any(x.layer or x.scope for x in audit.lines), collections.defaultdict(list)
+    has_layers, groups = (
+        any(x.layer or _own_scope(x) for x in audit.lines),
+        collections.defaultdict(list),
+    )
     for line in (x for x in audit.lines if x._range):
         name = layer_of(line) if has_layers else text.place(line.file, line.line)
         groups[name, line.phase].append(line)

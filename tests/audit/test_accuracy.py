@@ -199,3 +199,14 @@ def test_a_loop_that_ends_only_by_rounding_does_not_hang_the_reference():
 
     audit = nanguard.audit(count, jnp.zeros((), BF16))
     assert (audit.reference, "still going" in audit.reason) == (None, True)
+
+
+def test_in_a_large_step_an_error_that_cancels_is_not_blamed(monkeypatch):
+    def shifted(x):
+        shift = jnp.sum(x) * 1.7
+        logits = jnp.sin(x * 40)  # loses
+        return jax.nn.softmax(logits.astype(np.float32) * 3 + shift.astype(np.float32) * 30)
+
+    monkeypatch.setattr(accuracy, "_MOST_WORK", 0)
+    audit = nanguard.audit(shifted, jnp.asarray(RAMP))
+    assert "# loses" in worst(audit).source and worst(audit).error_share > 0.9

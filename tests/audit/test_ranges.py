@@ -96,3 +96,8 @@ def test_updates_that_round_away_come_first(in_loop):
     w, g = jnp.bfloat16([1, 1, 1, 0]), jnp.bfloat16([1, 1, 0, 1])
     worst = nanguard.audit(looped if in_loop else update, w, g).lines[0]
     assert worst.source.endswith("# culprit") and worst.rounded_away == 0.5
+
+
+def test_results_that_are_nan_in_any_width_are_not_called_accurate():
+    audit = nanguard.audit(lambda x: (jnp.log(x), x / 3), jnp.array([-1.0, 2.0]))
+    assert "within" not in str(audit).splitlines()[0]

@@ -1,10 +1,7 @@
-import shutil
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 import nanguard
 from nanguard import _cli
@@ -15,16 +12,6 @@ pytestmark = pytest.mark.slow
 
 LABEL = "<script>document.title = 'hacked'</script>"
 LEAF = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        path = shutil.which("chromium")
-        assert path, "Chromium is missing: `make test` installs it."
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-background-networking"]
-        )
 
 
 def step(state):

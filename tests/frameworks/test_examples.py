@@ -44,3 +44,17 @@ def test_rollback_saves_a_run_that_is_ruined_without_it(tmp_path):
 def test_a_healthy_run_of_5000_steps_raises_no_spike(name):
     losses, alarms = spikes.train(spikes.RUNS[name])
     assert alarms == set() and sum(losses[-100:]) < sum(losses[:100]) / 10
+
+
+def test_from_float32_alone_audit_names_the_layers_of_t5_that_overflow_float16():
+    result = run("-m", "examples.t5_float16")
+    predicted, measured = re.findall(r"^(?:Predicted|Measured): (.*)", result.stdout, re.M)
+    assert predicted == measured == "weights['encoder'][6] weights['encoder'][7]", result.stderr
+
+
+def test_widening_distilgpt2s_listed_lines_by_hand_gives_the_promised_error():
+    result = run("-m", "examples.gpt2_bfloat16")
+    listed = re.findall(r"^Widen: (.*)", result.stdout, re.M)
+    assert listed == ['logits = x @ weights["wte.weight"].T', "return jax.nn.softmax(logits)"]
+    before, promised, by_hand = map(float, re.findall(r": +([\d.]+)%$", result.stdout, re.M))
+    assert promised == pytest.approx(by_hand, rel=0.1) and promised < before / 3

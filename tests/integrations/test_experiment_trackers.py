@@ -173,3 +173,32 @@ def test_each_failure_is_its_own_point_in_wandb(log_every, tmp_path, monkeypatch
     assert [point for point in points if point[1]] == list(zip(bad, range(1, 6), strict=True))
     mine = [(row["_step"], row["mine"]) for row in rows if "mine" in row]
     assert mine == ([(0, 3), (1, 7)] if log_every else [])
+
+
+def audited_with(sink):
+    def grow(x):
+        with jax.named_scope("logits"):
+            return x * 2
+
+    step, x = nanguard.watch(jax.jit(grow), name="grow", audit_every=2), jax.numpy.ones(2)
+    nanguard.add_sink(sink)
+    for _ in range(5):
+        x = step(x)
+    nanguard.sync()
+    nanguard.remove_sink(sink)
+
+
+def test_tensorboard_charts_each_layers_largest_activation(tmp_path):
+    audited_with(nanguard.sinks.TensorBoard(tmp_path))
+    points = EventAccumulator(str(tmp_path)).Reload().Scalars("nanguard/grow/layer_absmax/logits")
+    assert [(point.step, point.value) for point in points] == [(0, 2), (2, 8), (4, 32)]
+
+
+def test_wandb_charts_each_layers_largest_activation(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with wandb.init(mode="offline", dir=tmp_path) as run:
+        audited_with(nanguard.sinks.Wandb(run))
+    wandb.teardown()
+    rows = [as_dict(r.history.item) for r in offline_records(tmp_path) if r.HasField("history")]
+    name = "nanguard/grow/layer_absmax/logits"
+    assert [(x["nanguard/step"], x[name]) for x in rows if name in x] == [(0, 2), (2, 8), (4, 32)]
