@@ -11,6 +11,7 @@ from nanguard._tools.audit import audit
 from nanguard._tools.bundles import Bundle, load_bundle
 from nanguard._tools.printing import print as print
 from nanguard._tools.printing import static_print
+from nanguard._tools.search import Witness, find_failures
 from nanguard._version import __version__
 from nanguard._watch.api import diagnose, find_fixes, watch
 from nanguard.checks import check, check_finite, inspect, static_assert, summarize
@@ -25,6 +26,7 @@ __all__ = [
     "NanguardError",
     "NumericalInstabilityException",
     "Report",
+    "Witness",
     "__version__",
     "add_sink",
     "audit",
@@ -35,6 +37,7 @@ __all__ = [
     "dump_jaxpr",
     "dump_stablehlo",
     "enable",
+    "find_failures",
     "find_fixes",
     "format_jaxpr",
     "format_stablehlo",

@@ -1,12 +1,41 @@
 """Helpers for testing code that uses nanguard."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from nanguard._errors import NumericalInstabilityException
 from nanguard._events import emitting
+from nanguard._tools import search
+from nanguard._trouble import hides_frames
 
-__all__ = ["capture_events"]
+__all__ = ["assert_stays_finite", "capture_events"]
+
+
+@hides_frames
+def assert_stays_finite(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    within: search.Bounds | None = None,
+    fixed: str | Sequence[str] = (),
+    max_calls: int = 2000,
+    seed: int = 0,
+) -> None:
+    """Raise `NumericalInstabilityException` for the first witness of `nanguard.find_failures`.
+
+    The exception's `inputs` are the witness's arguments. To pass is no proof.
+
+    Example:
+        >>> assert_stays_finite(jax.value_and_grad(loss), (params, batch), fixed="params")
+    """
+    __tracebackhide__ = True  # for pytest
+    options: Any = {"within": within, "fixed": fixed, "max_calls": max_calls, "seed": seed}
+    for witness in search.Search(fn, args, kwargs, **options).witnesses():
+        error = NumericalInstabilityException(witness.report, (witness.args, witness.kwargs))
+        error.args = (str(witness),)
+        raise error
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from tests.helpers import ROOT
 
 LAYERS = """
     _version _errors _signals _trouble _settings _render report _compat _arrays _frameworks _events
-    sinks testing _inline _program _execution _roles _failure _options _diagnosis _audit _bundle
-    _runners _runs _watch checks _switch _tools __init__ _cli __main__
+    sinks _inline _program _execution _roles _failure _options _diagnosis _audit _search _bundle
+    _runners _runs _watch checks _switch _tools testing __init__ _cli __main__
 """.split()  # noqa: SIM905
 PACKAGE = ROOT / "nanguard"
 

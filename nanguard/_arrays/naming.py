@@ -161,6 +161,14 @@ def matches(path: str, globs: Iterable[str]) -> bool:
     return any(_pattern(spelling).match(path) for g in globs for spelling in spellings(g))
 
 
+def meanings(glob: str, paths: Sequence[str]) -> list[str]:
+    """The glob if it matches one of the paths; or else its spellings as a last key that do."""
+    for forms in ([glob], [f"*[{glob!r}]", f"*.{glob}"]):
+        if found := [x for x in forms if any(matches(path, [x]) for path in paths)]:
+            return found
+    return []
+
+
 def spellings(glob: str) -> list[str]:
     """What a glob or a stored path can mean if it names a child as JAX does: `<flat index 0>`."""
     if not (found := re.search(r"\[?<flat index (\d+|[*?])>\]?", glob)):

@@ -39,6 +39,8 @@ _ONLY_UNPROBED = Finding(
     hint=hints.ROUNDING,
 )
 
+INTERRUPTED = "diagnosis was interrupted"
+
 
 def blame(trial: Trial, targets: Targets, question: Question) -> Finding:
     """Find what made the targets bad."""
@@ -60,7 +62,7 @@ def blame(trial: Trial, targets: Targets, question: Question) -> Finding:
         raise CannotReplay(f"{error}{describe.focus(locator.search.focus)}") from None
     except KeyboardInterrupt:
         narrowed = describe.focus(locator.search.focus)
-        return Finding(reason=f"diagnosis was interrupted{narrowed}", was_interrupted=True)
+        return Finding(reason=INTERRUPTED + narrowed, was_interrupted=True)
     if birth is None:
         return _ONLY_UNPROBED
     evidence = Evidence(replay, birth, recall)

@@ -34,6 +34,7 @@ class Record:
         is_finite_where_steep: False if its value is infinite there too.
         is_derivative_term: Whether such a derivative can fail in this primitive.
         overflows: Whether finite operands, away from a pole, can give too large a result.
+        grows_fast: Whether ordinary operands can, even in float32.
         underflows: Whether operands that are not 0 give 0 only by underflow.
         limits: The values that it nears and never takes, until rounding makes it.
         wraps: Whether integers can wrap in it by accident.
@@ -50,6 +51,7 @@ class Record:
     is_finite_where_steep: bool = True
     is_derivative_term: bool = False
     overflows: bool = False
+    grows_fast: bool = False
     underflows: bool = False
     limits: tuple[float, ...] = ()
     wraps: bool = False
@@ -118,6 +120,7 @@ _add(
     is_undefined_at=lambda x, y: x < 0 and y != round(y),
     steep_at="0",
     is_derivative_term=True,
+    grows_fast=True,
     **_PRODUCT,
 )
 _add("sqrt", is_undefined_at=_is_negative, steep_at="0", is_derivative_term=True)
@@ -126,8 +129,8 @@ _add("rsqrt log", **_INFINITE_AT_ZERO, is_undefined_at=_is_negative, is_derivati
 _add("log2", **_INFINITE_AT_ZERO, is_undefined_at=_is_negative)
 _add("log1p", **_FROM_MINUS_ONE, steep_at="-1", is_finite_where_steep=False)
 _add("log2p1", **_FROM_MINUS_ONE)
-_add("exp", **_PRODUCT, limits=(0, 1), is_derivative_term=True)
-_add("exp2", **_PRODUCT)
+_add("exp", **_PRODUCT, grows_fast=True, limits=(0, 1), is_derivative_term=True)
+_add("exp2", **_PRODUCT, grows_fast=True)
 _add("logistic", underflows=True, limits=(0, 1))
 _add("erfc", underflows=True, limits=(0, 2))
 _add("tanh erf cos", limits=(-1, 1))
@@ -146,7 +149,8 @@ _add(
     "regularized_incomplete_beta",
     is_undefined_at=lambda a, b, x: min(a, b) <= 0 or not 0 <= x <= 1,
 )
-_add("add_any cosh exp2m1 expm1 fma fmuladd one_minus_square reduce_precision sinh", overflows=True)
+_add("add_any fma fmuladd one_minus_square reduce_precision", overflows=True)
+_add("cosh exp2m1 expm1 sinh", overflows=True, grows_fast=True)
 _add("xor shift_left shift_right_logical", mixes_bits=True)
 _add("""
     asinh atan bessel_i0e bessel_i1e ceil clz complex conj cospi floor igamma_grad_a imag nextafter
@@ -179,7 +183,7 @@ _add("gather scatter sort top_k", "other", chooses=True)
 _add("reduce_max reduce_min", "other", chooses=True, is_extremum=True)
 _add("scatter-max scatter-min reduce_window_max reduce_window_min", "other", is_extremum=True)
 _add("reduce_sum cumsum", "other", overflows=True, wraps=True)
-_add("reduce_prod cumprod", "other", **_PRODUCT, wraps=True)
+_add("reduce_prod cumprod", "other", **_PRODUCT, grows_fast=True, wraps=True)
 _add("scatter-mul", "other", **_PRODUCT)
 _add(
     """fft psum psum_invariant ragged_dot_general reduce_scatter reduce_window_sum scatter-add

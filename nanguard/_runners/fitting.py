@@ -72,10 +72,9 @@ def _paths(option: str, options: Options, roles: Roles) -> Sequence[str]:
 
 
 def _meanings(option: str, glob: str, paths: Sequence[str]) -> list[str]:
-    """The glob itself, or else its spellings as a last key. For `step`, its one path."""
-    for spellings in ([glob], [f"*[{glob!r}]", f"*.{glob}"]):
-        if found := [path for path in paths if naming.matches(path, spellings)]:
-            if option == "step":
-                return found if len(found) == 1 else []
-            return [x for x in spellings if any(naming.matches(path, [x]) for path in found)]
-    return []
+    """For `step`, the glob's one path."""
+    globs = naming.meanings(glob, paths)
+    if option != "step":
+        return globs
+    found = [path for path in paths if naming.matches(path, globs)]
+    return found if len(found) == 1 else []

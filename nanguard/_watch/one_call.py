@@ -22,7 +22,7 @@ def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Re
     token = pending.diagnosing.set(True)
     try:
         with emitting.muted():
-            guard_like(Guard(fn, options))(*_copied(arguments))
+            guard_like(Guard(fn, options))(*copied(arguments))
     except NumericalInstabilityException as error:
         step = error.report.step if options.step else None
         return dataclasses.replace(error.report, step=step, history={})
@@ -38,7 +38,7 @@ def guard_like(guard: Guard) -> Guard:
     return Guard(guard.fn, dataclasses.replace(guard.options, **changes))
 
 
-def _copied(arguments: Inputs) -> Inputs:
+def copied(arguments: Inputs) -> Inputs:
     """The function may donate its arguments, or write to them."""
     leaves, tree = naming.flatten(nnx.with_own_variables(arguments), whole_variables=True)
     return tree.unflatten(map(_copy, leaves))

@@ -1,0 +1,119 @@
+"""Follows the gradient of the distance to a hazard, and lands exactly on it."""
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from nanguard._search.domain import Leaf, Point, differs, with_leaves
+from nanguard._search.trials import Trials
+
+Direction = dict[Leaf, np.ndarray]
+
+_LEAST_PROGRESS = 0.98  # a step must shrink the distance to this share
+_MOST_STEPS = 40
+
+
+def descend(trials: Trials) -> None:
+    """All hazards take turns, so that one that cannot be reached does not use up the calls."""
+    going = collections.deque(_towards(trials, int(i)) for i in np.flatnonzero(trials.varies))
+    while going:
+        if next(descent := going.popleft(), False):
+            going.append(descent)
+
+
+def _towards(trials: Trials, hazard: int) -> Iterator[bool]:
+    """From the example; then from the nearest edit, which may have opened another branch."""
+    site = trials.probe.sites.hazards[hazard].site
+    starts: list[tuple[float, Point]] = [(trials.example.distances[hazard], {})]
+    for distance, point in starts + [x for x in [trials.nearest[hazard]] if x[1]]:
+        stride = 4.0
+        for _ in range(_MOST_STEPS):
+            if trials.has_failed_at(site):
+                return
+            if not (np.isfinite(distance) and (slopes := _slopes(trials, point, hazard))):
+                break
+            # A linear distance ends after 1 Newton step, a square after 2 and a root after 1/2.
+            newton, single = _newton(slopes), _newton(_steepest(slopes))
+            steps = [
+                (single, 1),
+                (single, 2),
+                (newton, 0.5),
+                (newton, 1),
+                (newton, 2),
+                (newton, stride),
+            ]
+            found = _best(trials, hazard, (_moved(point, *step) for step in steps))
+            if found[0] > distance * _LEAST_PROGRESS:
+                found = _best(trials, hazard, _landings(point, single))
+                if found[0] > distance * _LEAST_PROGRESS:
+                    break
+            stride = stride * 4 if found[2] == len(steps) - 1 else max(stride / 2, 4)
+            distance, point, _ = found
+            yield True
+
+
+def _slopes(trials: Trials, point: Point, hazard: int) -> Direction:
+    """Those of the log of the distance, without the elements that a bound holds back."""
+    inputs, free = trials.inputs_at(point), [x for x in trials.leaves if not x.is_whole]
+    if not free:
+        return {}
+    trials.spend(1)
+    found = trials.probe.slope(
+        {x.position: inputs[x.position] for x in free}, inputs, np.int32(hazard)
+    )
+    slopes = {}
+    for leaf in free:
+        x = point.get(leaf, leaf.example)
+        slope = np.nan_to_num(
+            np.asarray(found[leaf.position]).astype(x.dtype).conj(), posinf=0, neginf=0
+        )
+        if np.isrealobj(x):
+            slope = np.where(np.where(slope > 0, x <= leaf.low, x >= leaf.high), 0, slope)
+        if np.any(slope):
+            slopes[leaf] = np.asarray(slope)
+    return slopes
+
+
+def _steepest(slopes: Direction) -> Direction:
+    leaf = max(slopes, key=lambda x: np.abs(slopes[x]).max() * x.scale)
+    only, position = np.zeros_like(slopes[leaf]), np.abs(slopes[leaf]).argmax()
+    only.flat[position] = slopes[leaf].flat[position]
+    return {leaf: only}
+
+
+def _newton(slopes: Direction) -> Direction:
+    """The least step, in units of each leaf's scale, that would cover a linear distance."""
+    squares = sum(np.sum(np.abs(x * leaf.scale) ** 2) for leaf, x in slopes.items())
+    return {leaf: -x * leaf.scale**2 / squares for leaf, x in slopes.items()}
+
+
+def _moved(point: Point, direction: Direction, factor: float) -> Point | None:
+    return with_leaves(
+        point, {x: point.get(x, x.example) + factor * y for x, y in direction.items()}
+    )
+
+
+def _landings(point: Point, single: Direction) -> Iterator[Point | None]:
+    """Where no full step helps. Rounding makes equal what is nearly so; a short step may do."""
+    for digits in range(5) if point else ():
+        yield with_leaves(point, {x: _rounded(x, y, digits) for x, y in point.items()})
+    yield from (_moved(point, single, factor) for factor in (0.1, 0.01))
+
+
+def _rounded(leaf: Leaf, x: np.ndarray, digits: int) -> Any:
+    decimals = digits - int(np.floor(np.log10(leaf.scale)))
+    return np.where(differs(leaf, x), np.round(x, decimals), x)
+
+
+def _best(trials: Trials, hazard: int, points: Iterable[Point | None]) -> tuple[float, Point, int]:
+    """The healthy point that is nearest: its distance, itself and its place among them."""
+    valid = {i: x for i, x in enumerate(points) if x}
+    readings = zip(valid.items(), trials.run(valid.values()), strict=False)
+    healthy = [
+        (x.distances[hazard], point, i)
+        for (i, point), x in readings
+        if x.fails is not None and not x.fails
+    ]
+    return min(healthy, key=lambda x: x[0], default=(np.inf, {}, 0))

@@ -1,0 +1,112 @@
+"""Runs the probe on batches of arguments, and keeps the smallest failure of each kind."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from nanguard._program.interpreter import ENDLESS
+from nanguard._search import changes
+from nanguard._search.domain import Leaf, Point
+from nanguard._search.probe import Level, Probe, Reading
+
+Kind = tuple[int, ...]  # a `Level`, and the first site that only a failure brings to it
+
+_MOST_ELEMENTS = 1 << 22  # of the arguments in one batch
+
+
+class OutOfCalls(Exception):
+    """The search has made `max_calls`."""
+
+
+class Trials:
+    """
+    Attributes:
+        nearest: For each hazard, the least distance of a healthy trial, and that trial.
+        varies: For each hazard, whether any trial has changed its distance.
+        endless: How many trials ran a `while` so long that they were cut short.
+    """
+
+    def __init__(
+        self,
+        probe: Probe,
+        inputs: Sequence[Any],
+        leaves: Sequence[Leaf],
+        on_batch: Callable[["Trials"], None],
+    ) -> None:
+        self.probe, self.inputs, self.leaves, self._on_batch = probe, inputs, leaves, on_batch
+        self.batch_size = int(np.clip(_MOST_ELEMENTS // sum(x.stored.size for x in leaves), 1, 64))
+        self.calls, self.most_calls, self.endless = 0, 0, 0
+        self.example: Reading = jax.device_get(probe.read(inputs, np.int32(ENDLESS)))
+        self.most_iterations = np.int32(min(1000 + 20 * int(self.example.iterations), ENDLESS))
+        self.nearest: list[tuple[float, Point]] = [(x, {}) for x in self.example.distances]
+        self.varies = np.zeros(len(self.nearest), bool)
+        self._masked = self.example.levels  # the levels that a healthy call has had
+        self._smallest: dict[bytes, tuple[float, Point, Reading]] = {}
+
+    def run(self, points: Iterable[Point]) -> list[Reading]:
+        """The device works through the batch while the host sends the next arguments."""
+        points = list(points)[: self.spend(0)]
+        self.spend(len(points))
+        readings = self.read(points)
+        for point, reading in zip(points, readings, strict=True):
+            self._note(point, reading)
+        self._on_batch(self)
+        return readings
+
+    def spend(self, calls: int) -> int:
+        """Gives how many were left."""
+        if (left := self.most_calls - self.calls) <= 0:
+            raise OutOfCalls
+        self.calls += calls
+        return left
+
+    def read(self, points: Iterable[Point]) -> list[Reading]:
+        sent = [self.probe.read(self.inputs_at(x), self.most_iterations) for x in points]
+        readings = (Reading(*map(np.asarray, x)) for x in sent)
+        return [
+            x._replace(fails=None) if x.iterations >= self.most_iterations else x for x in readings
+        ]
+
+    def inputs_at(self, point: Point) -> list[Any]:
+        inputs = list(self.inputs)
+        for leaf, x in point.items():
+            original, x = inputs[leaf.position], x.astype(leaf.stored.dtype)
+            inputs[leaf.position] = jax.device_put(
+                x, original.sharding if original.committed else None
+            )
+        return inputs
+
+    def _note(self, point: Point, reading: Reading) -> None:
+        self.varies |= reading.distances != self.example.distances
+        if reading.fails is None:
+            self.endless += 1
+        elif reading.fails:
+            size, known = changes.size(point), self._smallest.get(reading.levels.tobytes())
+            if known is None or size < known[0]:
+                self._smallest[reading.levels.tobytes()] = size, point, reading
+        else:
+            self._masked = np.maximum(self._masked, reading.levels)
+            for i, distance in enumerate(reading.distances):
+                if distance < self.nearest[i][0]:
+                    self.nearest[i] = distance, point
+
+    def kind_of(self, reading: Reading) -> Kind | None:
+        """Failures of one kind are likely to share their origin. None if the call is healthy."""
+        if not reading.fails:
+            return None
+        is_new = reading.levels > self._masked
+        for level in (Level.BORN, Level.PASSED_ON):
+            if (sites := np.flatnonzero(is_new & (reading.levels == level))).size:
+                return level, int(sites[0])
+        return Level.FINITE, *map(int, np.flatnonzero(reading.levels == Level.BORN))
+
+    @property
+    def failures(self) -> dict[Kind | None, Point]:
+        """The smallest of each kind."""
+        by_size = sorted(self._smallest.values(), key=lambda x: -x[0])
+        return {self.kind_of(reading): point for _, point, reading in by_size}
+
+    def has_failed_at(self, site: int) -> bool:
+        return (Level.BORN, site) in self.failures
