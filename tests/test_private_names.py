@@ -88,16 +88,28 @@ def a_librarys_loop():
     return failure(nanguard.watch(library["fit"]), logarithm, BAD).report
 
 
+def asking_for_a_fix():
+    return nanguard.diagnose(nanguard.watch(jax.jit(lambda x: x / x), find_fixes=True), GOOD * 0)
+
+
+def audited_in_bfloat16():
+    assert nanguard.audit(logarithm, GOOD.astype(jnp.bfloat16)).lines
+    return watched(logarithm)()
+
+
 # A program that needs each name. A name that is added to the source must be added here.
 USES = {
     "checkify.Error": inside_a_jit(via="checkify"),
     "checkify.error_checks": inside_a_jit(via="checkify"),
     "config._check_vma": watched(on_each_device, sharded),
+    "config.hlo_source_file_canonicalization_regex": asking_for_a_fix,
+    "config.trace_context": asking_for_a_fix,
     "core.EvalTrace": a_librarys_loop,
     "core.set_current_trace": a_librarys_loop,
     "debugging._debug_partial_eval_custom": inside_a_jit(jax.checkpoint),
     "debugging.debug_callback_p": inside_a_jit(),
     "dispatch.runtime_tokens": around_a_checked_jit,
+    "interpreters.partial_eval.const_fold_rules": audited_in_bfloat16,
     "lax.lax._convert_element_type": weak_input_in_a_bundle,
     "lib.xla_client": with_no_cpu_in_sight,
     "pallas.hlo_interpreter.pallas_call_hlo_interpret": watched(in_a_kernel),
@@ -144,6 +156,7 @@ def test_a_name_that_is_gone(name, drop, caplog, tmp_path):
     report = use(tmp_path) if use is weak_input_in_a_bundle else use()
     assert report.arrays[0].nan
     said = [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
+    said += filter(None, [report.fix_status])
     assert sum(f"has no jax._src.{name}" in line for line in said) == 1
 
 

@@ -21,7 +21,7 @@ def test_the_dict_is_strict_json_with_the_documented_fields(error):
     data = json.loads(json.dumps(error.report.to_dict(), allow_nan=False))
     assert " ".join(data) == (
         "schema function step context arrays origin trail verdict reason cause onset rate growth "
-        "hint what_ifs history environment"
+        "hint what_ifs fixes fix_status history environment"
     )
     assert " ".join(data["origin"]) == (
         "kind input primitive phase file line source stack scope iterations index grid_index "

@@ -12,7 +12,10 @@ from nanguard._events.delivery import Event
 from nanguard._trouble import own_logger
 
 _RESERVED_BY_LOGGING = {*vars(logging.makeLogRecord({})), "message", "asctime"}
-_REPORT_DETAILS = ("arrays", "origin", "trail", "what_ifs", "history", "environment", "hint")
+_REPORT_DETAILS = (
+    *("arrays", "origin", "trail", "what_ifs", "history", "environment", "hint"),
+    *("fixes", "fix_status"),
+)
 
 
 class Logger(Protocol):

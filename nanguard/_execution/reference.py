@@ -13,6 +13,7 @@ from nanguard._errors import CannotReplay, Inputs
 from nanguard._execution import retype
 from nanguard._program import capture
 from nanguard._program.trace import Trace
+from nanguard._trouble import Contained
 
 
 def allowing(width: retype.Width) -> contextlib.AbstractContextManager[Any]:
@@ -29,8 +30,10 @@ def traced_wider(
     """
     for attempt in (width, retype.FLOAT32)[: 1 + (width.bits > 32)]:
         # Code that names a narrow dtype would still have its constants rounded to that.
-        exactly = jits.without_folded_casts if width.bits == 32 else contextlib.nullcontext
-        with allowing(attempt), contextlib.suppress(CannotReplay), exactly():
+        with allowing(attempt), contextlib.suppress(CannotReplay), contextlib.ExitStack() as stack:
+            with Contained("leaves narrow constants rounded in its reference"):
+                if width.bits == 32:
+                    stack.enter_context(jits.without_folded_casts())
             again = traced_in(fn, arguments, attempt.of_dtype)
             if list(_signature(again)) == list(_signature(trace)):
                 return again

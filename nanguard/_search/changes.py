@@ -44,13 +44,13 @@ def _of_leaf(leaf: Leaf, x: np.ndarray, others: Point) -> str:
     if len(new) <= _VALUES_SHOWN:
         places = (leaf.path + _index(list(map(int, i))) for i in np.argwhere(changed))
         return " and ".join(
-            f"{place} is {_number(leaf, a)}" + f" (was {_number(leaf, b)})" * (len(new) == 1)
+            f"{place} is {_number(leaf, a)}" + f" (was {_number(leaf, b, 4)})" * (len(new) == 1)
             for place, a, b in zip(places, new, old, strict=True)
         )
-    where = f"{len(new):,} of the {x.size:,} elements of {leaf.path}"
+    *_, tight = _boxes(changed)
+    where = f"{len(new):,} of the {x[tuple(tight)].size:,} elements of {leaf.path}{_index(tight)}"
     if (new == new[0]).all():
         return f"{where} are {_number(leaf, new[0])}"
-    *_, tight = _boxes(changed)
     if np.allclose(x[tuple(tight)], (ratio := new[0] / old[0]) * example[tuple(tight)], 0.01, 0):
         return f"{leaf.path}{_index(tight)} is {ratio:.3g} times the example's"
     return f"{where} differ, by up to {np.abs(new - old).max():.3g}"
@@ -96,7 +96,7 @@ def _index(index: Sequence[Any]) -> str:
     return f"[{', '.join(parts)}]" if parts else ""
 
 
-def _number(leaf: Leaf, x: Any) -> str:
+def _number(leaf: Leaf, x: Any, most_digits: int = 17) -> str:
     """With the fewest digits that give the value back in its dtype."""
     if leaf.stored.dtype == np.bool_:
         return str(bool(x))
@@ -105,7 +105,6 @@ def _number(leaf: Leaf, x: Any) -> str:
     if np.iscomplexobj(x):
         return f"{x:.4g}" if x else "0"
     stored = np.asarray(x).astype(leaf.stored.dtype)
-    short = (float(f"{x:.{digits}g}") for digits in range(1, 18))
-    return repr(
-        next(y for y in short if np.asarray(y).astype(stored.dtype) == stored)
-    ).removesuffix(".0")
+    short = [float(f"{x:.{digits + 1}g}") for digits in range(most_digits)]
+    exact = (y for y in short if np.asarray(y).astype(stored.dtype) == stored)
+    return repr(next(exact, short[-1])).removesuffix(".0")

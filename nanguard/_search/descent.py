@@ -67,7 +67,9 @@ def _slopes(trials: Trials, point: Point, hazard: int) -> Direction:
     for leaf in free:
         x = point.get(leaf, leaf.example)
         slope = np.nan_to_num(
-            np.asarray(found[leaf.position]).astype(x.dtype).conj(), posinf=0, neginf=0
+            np.asarray(found[leaf.position]).astype(np.promote_types(x.dtype, float)).conj(),
+            posinf=0,
+            neginf=0,
         )
         if np.isrealobj(x):
             slope = np.where(np.where(slope > 0, x <= leaf.low, x >= leaf.high), 0, slope)

@@ -16,7 +16,7 @@ REACH = 100  # times the example's largest magnitude
 
 @dataclasses.dataclass(eq=False)
 class Leaf:
-    """One array that the search may change. Its arrays are in 64 bits, and fit `dtype` exactly.
+    """One array that the search may change. Its values are floats that the dtype of `stored` holds.
 
     Attributes:
         position: Among the program's inputs.
@@ -44,7 +44,8 @@ class Leaf:
     def fitted(self, x: np.ndarray) -> np.ndarray | None:
         """The array of the domain that is most like `x`, or None. Written NaN and Inf stay."""
         example = self.example
-        x = np.where(np.isfinite(example) & ~np.isnan(x), x, example)
+        if (is_nan := np.isnan(x)).any():
+            x = np.where(is_nan, example, x)
         if self.is_symmetric:
             is_changed = x != example
             is_source = np.where(is_changed == is_changed.mT, np.tri(x.shape[-1]), is_changed)
@@ -56,8 +57,13 @@ class Leaf:
             is_asymmetric = self.is_symmetric and (x != x.mT).any()
             if is_asymmetric or not np.allclose(x, self._bounded(x), atol=0):
                 return None
-        x = np.where(np.isfinite(example), x, example).astype(self.stored.dtype)
-        return _wide(x)
+        if self._has_non_finite:
+            x = np.where(np.isfinite(example), x, example)
+        return _wide(x.astype(self.stored.dtype))
+
+    @functools.cached_property
+    def _has_non_finite(self) -> bool:
+        return not np.isfinite(self.example).all()
 
     def _bounded(self, x: np.ndarray) -> Any:
         if np.iscomplexobj(x):
@@ -100,7 +106,7 @@ def leaf_for(
                 f"within={within} leaves out the example: {path} goes from {finite.min():g} to "
                 f"{finite.max():g}. Widen the range, or give an example inside it."
             )
-    leaf = Leaf(path, position, stored, low, high, is_whole)
+    leaf = Leaf(path, position, stored, float(low), float(high), is_whole)
     if x.ndim and x.shape[-1] > 1:
         leaf.row_norm = _row_norm(x, stored.dtype) if is_inexact(stored) else None
         is_square = x.ndim > 1 and x.shape[-1] == x.shape[-2] and (x != x.flat[0]).any()
@@ -109,7 +115,7 @@ def leaf_for(
 
 
 def _default_bounds(finite: np.ndarray, dtype: Any) -> tuple[float, float, bool]:
-    least, largest = finite.min(initial=0), finite.max(initial=0)
+    least, largest = float(finite.min(initial=0)), float(finite.max(initial=0))
     if dtype == np.bool_ or (largest == 1 and np.isin(finite, (0, 1)).all()):
         return 0, 1, True
     if not jnp.issubdtype(dtype, jnp.inexact):
@@ -153,7 +159,10 @@ def _row_norm(x: np.ndarray, dtype: Any) -> int | None:
 
 
 def _wide(x: np.ndarray) -> np.ndarray:
-    return np.asarray(x).astype(complex if np.iscomplexobj(x) else float)
+    x = np.asarray(x)
+    return x.astype(
+        np.float32 if x.itemsize < 4 else np.promote_types(x.dtype, np.float32), copy=False
+    )
 
 
 def _largest(x: np.ndarray) -> float:

@@ -77,9 +77,8 @@ def points(leaves: Sequence[Leaf], random: np.random.Generator) -> Iterator[Poin
         point = _applied(edits) or {}
         if (key := hash(tuple((x.path, y.tobytes()) for x, y in point.items()))) not in seen:
             seen.add(key)
-            repeats = 0
             yield point
-        elif (repeats := repeats + 1) > 500:  # the domain is small, and used up
+        elif (repeats := repeats + 1) > 1000 + 2 * len(seen):  # the domain is small, and used up
             return
 
 

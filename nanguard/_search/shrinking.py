@@ -45,16 +45,15 @@ class Shrinker:
     def _restore_parts(self, leaf: Leaf) -> None:
         """Whole rows first, and then the columns of those that are left."""
         for axis in range(leaf.stored.ndim):
-            for part in _parts(np.unique(np.nonzero(self._changed(leaf))[axis])):
-                region: Any = (*[slice(None)] * axis, part)
-                if self._changed(leaf)[region].any() and self._is_worth(leaf, axis, part):
+            others = tuple(x for x in range(leaf.stored.ndim) if x != axis)
+            is_left = self._changed(leaf).any(others)
+            for part in _parts(np.flatnonzero(is_left)):
+                if is_left.sum() > _MOST_PARTS * len(part):
+                    break
+                if 0 < is_left[part].sum() < is_left.sum():
                     x = self._values(leaf).copy()
-                    x[region] = leaf.example[region]
-                    self._keeps({leaf: x})
-
-    def _is_worth(self, leaf: Leaf, axis: int, part: np.ndarray) -> bool:
-        left = len(np.unique(np.nonzero(self._changed(leaf))[axis]))
-        return left / _MOST_PARTS <= len(part) < left
+                    x.swapaxes(0, axis)[part] = leaf.example.swapaxes(0, axis)[part]
+                    is_left[part] &= not self._keeps({leaf: x})
 
     def _zero(self, leaf: Leaf) -> None:
         """0 is the likeliest value in real data."""
@@ -82,6 +81,7 @@ class Shrinker:
         x, changed = self._values(leaf), self._changed(leaf)
         if np.iscomplexobj(x) or len(np.unique(x[changed])) > 4:
             return
+        x = x.astype(float)
         for digits in range(4):
             unit = 10 ** (np.floor(np.log10(np.abs(x) + (x == 0))) - digits)
             outwards: Any = np.where(x > leaf.example, np.ceil(x / unit), np.floor(x / unit))

@@ -4,6 +4,7 @@ when a query falls next to it."""
 import jax.numpy as jnp
 import numpy as np
 
+EDIT = "none"
 SOURCE = "https://github.com/f0uriest/interpax/issues/160"
 EXPECT = {"kind": "nan", "phase": "forward"}
 CAUSES = ["bad_constant"]

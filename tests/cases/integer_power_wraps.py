@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 
+EDIT = "exact"
 SOURCE = "https://github.com/jax-ml/jax/issues/8604"
 EXPECT = {"phase": "forward"}
 CAUSES = ["integer_overflow"]

@@ -136,6 +136,11 @@ def judge(case: ModuleType, tool: Tool) -> tuple[str | None, str | None, str | N
     return quiet, origin, judge_cause(case, found) if has_cause else None
 
 
+def load_all(folder: Path, only: str) -> list[ModuleType]:
+    paths = sorted(x for x in folder.resolve().glob("*.py") if not x.name.startswith("score"))
+    return [load(x) for x in paths if fnmatch.fnmatch(x.stem, only)]
+
+
 def load(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
@@ -150,10 +155,7 @@ def main() -> int:
     parser.add_argument("--only", default="*", help="glob of case names")
     options = parser.parse_args()
 
-    paths = sorted(options.folder.resolve().glob("*.py"))
-    cases = [
-        load(p) for p in paths if p.name != "score.py" and fnmatch.fnmatch(p.stem, options.only)
-    ]
+    cases = load_all(options.folder, options.only)
     if not cases:
         parser.error("no case matches")
     faulty = sum(case.EXPECT is not None for case in cases)

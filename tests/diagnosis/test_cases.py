@@ -13,7 +13,9 @@ from tests.helpers import marked_by_imports
 
 pytestmark = pytest.mark.slow
 
-CASES = sorted(set(Path(score.__file__).parent.glob("*.py")) - {Path(score.__file__)})
+CASES = sorted(
+    x for x in Path(score.__file__).parent.glob("*.py") if not x.stem.startswith("score")
+)
 
 
 @pytest.mark.parametrize("path", [*map(marked_by_imports, CASES)], ids=lambda path: path.stem)

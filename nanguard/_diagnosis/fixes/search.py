@@ -158,7 +158,7 @@ class _Search:
         if (name := own[0].co_filename) not in read:
             raise CannotReplay(f"the source of {name} cannot be read")
         run = Run(read, read)
-        with Contained(expected=CannotReplay):
+        with Contained(expected=CannotReplay) as attempt:
             is_same = list(_outline(run.trace(self.fn, self.arguments))) == list(
                 _outline(self.bare)
             )
@@ -167,6 +167,8 @@ class _Search:
                 for x in Context(fault, run).places(fault.onward)
             ):
                 return run
+        if attempt.reason:
+            raise CannotReplay(f"{read[name].label} cannot be run as it is now: {attempt.reason}")
         raise CannotReplay(
             f"{read[name].label} has changed since it was imported, or the step traces "
             "differently each time"
