@@ -13,7 +13,7 @@ from benchmarks import diagnosis, endurance, overhead, rollback, sharded, spikes
 from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import WORKLOADS
 
-PARTS = ["overhead", "diagnosis", "sharded", "spikes", "rollback", "endurance"]
+PARTS = ["overhead", "diagnosis", "sharded", "spikes", "rollback", "search", "endurance"]
 
 
 def main() -> None:
@@ -47,6 +47,10 @@ def main() -> None:
         results["spikes"] = spikes.measure()
     if "rollback" in options.parts:
         results["rollback"] = rollback.measure()
+    if "search" in options.parts:
+        from benchmarks import search  # `make device` does without its libraries
+
+        results["search"] = search.measure()
     if "endurance" in options.parts:
         print("100,000 steps", file=sys.stderr)
         results["endurance"] = endurance.measure()

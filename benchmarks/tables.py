@@ -30,7 +30,7 @@ def markdown(results: dict[str, Any]) -> str:
         ratio = peak["diagnose"] / peak["bare"]
         cells = [f"{peak['bare']:.0f} MB", f"{peak['diagnose']:.0f} MB ({ratio:.2f}x)"]
         parts.append(table("Sharded layers", ["bare step", "diagnosis"], [cells]))
-    for part in ("spikes", "rollback"):
+    for part in ("spikes", "rollback", "search"):
         if runs := results[part]:
             headings = ["run", *next(iter(runs.values()))]
             lines = ([name, *x.values()] for name, x in runs.items())

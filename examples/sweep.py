@@ -29,7 +29,7 @@ LOSSES = {
     "ranking_softmax_loss": (X, BITS),
     "hinge_loss perceptron_loss": (X, jnp.int32(2 * BITS - 1)),
     "cosine_distance cosine_similarity huber_loss l2_loss log_cosh squared_error": (X, Y),
-    "convex_kl_divergence kl_divergence": (jnp.log(P), Q),
+    "generalized_kl_divergence kl_divergence": (jnp.log(P), Q),
     "dice_loss poly_loss_cross_entropy safe_softmax_cross_entropy softmax_cross_entropy": (X, Q),
     "multiclass_hinge_loss multiclass_perceptron_loss multiclass_sparsemax_loss": (X, CLASSES),
     "ntxent softmax_cross_entropy_with_integer_labels": (X, CLASSES),
@@ -101,10 +101,10 @@ def with_gradient(fn, example):
     return jax.jit(step)
 
 
-def main(pattern="*"):
+def main(patterns):
     count = failing = 0
     for name, fn, example, is_log_density in functions():
-        if fnmatch.fnmatch(name, pattern):
+        if any(fnmatch.fnmatch(name, pattern) for pattern in patterns):
             step = nanguard.watch(with_gradient(fn, example), allow_inf=["value"] * is_log_density)
             witnesses = nanguard.find_failures(step, example)
             count, failing = count + 1, failing + bool(witnesses)
@@ -116,4 +116,4 @@ def main(pattern="*"):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:] or ["*"])

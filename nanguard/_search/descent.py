@@ -11,13 +11,13 @@ from nanguard._search.trials import Trials
 
 Direction = dict[Leaf, np.ndarray]
 
-_LEAST_PROGRESS = 0.98  # a step must shrink the distance to this share
-_MOST_STEPS = 40
+_LEAST_PROGRESS = 0.995  # a step must shrink the distance to this share
+_MOST_STEPS = 60
 
 
 def descend(trials: Trials) -> None:
     """All hazards take turns, so that one that cannot be reached does not use up the calls."""
-    going = collections.deque(_towards(trials, int(i)) for i in np.flatnonzero(trials.varies))
+    going = collections.deque(_towards(trials, hazard) for hazard in trials.open_hazards())
     while going:
         if next(descent := going.popleft(), False):
             going.append(descent)
@@ -28,29 +28,27 @@ def _towards(trials: Trials, hazard: int) -> Iterator[bool]:
     site = trials.probe.sites.hazards[hazard].site
     starts: list[tuple[float, Point]] = [(trials.example.distances[hazard], {})]
     for distance, point in starts + [x for x in [trials.nearest[hazard]] if x[1]]:
-        stride = 4.0
+        stride = 1.0  # the multiple of Newton's step that did best
         for _ in range(_MOST_STEPS):
             if trials.has_failed_at(site):
                 return
             if not (np.isfinite(distance) and (slopes := _slopes(trials, point, hazard))):
                 break
-            # A linear distance ends after 1 Newton step, a square after 2 and a root after 1/2.
             newton, single = _newton(slopes), _newton(_steepest(slopes))
-            steps = [
-                (single, 1),
-                (single, 2),
-                (newton, 0.5),
-                (newton, 1),
-                (newton, 2),
-                (newton, stride),
-            ]
-            found = _best(trials, hazard, (_moved(point, *step) for step in steps))
-            if found[0] > distance * _LEAST_PROGRESS:
-                found = _best(trials, hazard, _landings(point, single))
-                if found[0] > distance * _LEAST_PROGRESS:
+            # A linear distance ends after 1 such step, a square after 2 and a root after 1/2.
+            usual = list(dict.fromkeys([stride, stride * 4, stride / 4, 1, 2, 0.5]))
+            for factors, others in (
+                (usual, (_moved(point, single, factor) for factor in (1, 2))),
+                ([stride / 16, stride / 64], _rounded(point)),
+            ):
+                steps = [_moved(point, newton, factor) for factor in factors]
+                found = _best(trials, hazard, [*steps, *others])
+                if found[0] < distance * _LEAST_PROGRESS:
                     break
-            stride = stride * 4 if found[2] == len(steps) - 1 else max(stride / 2, 4)
-            distance, point, _ = found
+            else:
+                break
+            distance, point, place = found
+            stride = factors[place] if place < len(factors) else stride
             yield True
 
 
@@ -97,16 +95,15 @@ def _moved(point: Point, direction: Direction, factor: float) -> Point | None:
     )
 
 
-def _landings(point: Point, single: Direction) -> Iterator[Point | None]:
-    """Where no full step helps. Rounding makes equal what is nearly so; a short step may do."""
+def _rounded(point: Point) -> Iterator[Point | None]:
+    """Rounding makes equal what is nearly so, and lands on a pole that steps only circle."""
+
+    def to_digits(leaf: Leaf, x: np.ndarray, digits: int) -> Any:
+        decimals = digits - int(np.floor(np.log10(leaf.scale)))
+        return np.where(differs(leaf, x), np.round(x, decimals), x)
+
     for digits in range(5) if point else ():
-        yield with_leaves(point, {x: _rounded(x, y, digits) for x, y in point.items()})
-    yield from (_moved(point, single, factor) for factor in (0.1, 0.01))
-
-
-def _rounded(leaf: Leaf, x: np.ndarray, digits: int) -> Any:
-    decimals = digits - int(np.floor(np.log10(leaf.scale)))
-    return np.where(differs(leaf, x), np.round(x, decimals), x)
+        yield with_leaves(point, {x: to_digits(x, y, digits) for x, y in point.items()})
 
 
 def _best(trials: Trials, hazard: int, points: Iterable[Point | None]) -> tuple[float, Point, int]:

@@ -12,6 +12,7 @@ from nanguard._arrays.predicates import is_inexact
 from nanguard._errors import UsageError
 
 REACH = 100  # times the example's largest magnitude
+_DEPTH = 1e12  # what is so many times smaller is as good as 0, and no data holds it
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +51,7 @@ class Leaf:
             is_changed = x != example
             is_source = np.where(is_changed == is_changed.mT, np.tri(x.shape[-1]), is_changed)
             x = np.where(is_source, x, x.mT)
-        x = self._bounded(x)
+        x = self._bounded(np.where((np.abs(x) < self.scale / _DEPTH) & (x != example), 0, x))
         if self.row_norm:
             norms = np.linalg.norm(x, self.row_norm, axis=-1, keepdims=True)
             x = np.where((x != example).any(-1, keepdims=True), x / norms, x)

@@ -24,7 +24,6 @@ class Trials:
     """
     Attributes:
         nearest: For each hazard, the least distance of a healthy trial, and that trial.
-        varies: For each hazard, whether any trial has changed its distance.
         endless: How many trials ran a `while` so long that they were cut short.
     """
 
@@ -41,7 +40,7 @@ class Trials:
         self.example: Reading = jax.device_get(probe.read(inputs, np.int32(ENDLESS)))
         self.most_iterations = np.int32(min(1000 + 20 * int(self.example.iterations), ENDLESS))
         self.nearest: list[tuple[float, Point]] = [(x, {}) for x in self.example.distances]
-        self.varies = np.zeros(len(self.nearest), bool)
+        self._travel = np.zeros(len(self.nearest))  # how far trials have moved each distance
         self._masked = self.example.levels  # the levels that a healthy call has had
         self._smallest: dict[bytes, tuple[float, Point, Reading]] = {}
 
@@ -79,7 +78,9 @@ class Trials:
         return inputs
 
     def _note(self, point: Point, reading: Reading) -> None:
-        self.varies |= reading.distances != self.example.distances
+        self._travel += np.nan_to_num(
+            np.abs(np.log(reading.distances / self.example.distances)), posinf=1
+        )
         if reading.fails is None:
             self.endless += 1
         elif reading.fails:
@@ -110,3 +111,9 @@ class Trials:
 
     def has_failed_at(self, site: int) -> bool:
         return (Level.BORN, site) in self.failures
+
+    def open_hazards(self) -> list[int]:
+        """Those that have not failed, and that the arguments move. If two move alike, one."""
+        hazards = enumerate(self.probe.sites.hazards)
+        found = {self._travel[i]: i for i, x in hazards if not self.has_failed_at(x.site)}
+        return sorted(i for travel, i in found.items() if travel)

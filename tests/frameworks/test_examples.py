@@ -58,3 +58,9 @@ def test_widening_distilgpt2s_listed_lines_by_hand_gives_the_promised_error():
     assert listed == ['logits = x @ weights["wte.weight"].T', "return jax.nn.softmax(logits)"]
     before, promised, by_hand = map(float, re.findall(r": +([\d.]+)%$", result.stdout, re.M))
     assert promised == pytest.approx(by_hand, rel=0.1) and promised < before / 3
+
+
+def test_the_sweep_finds_gimbal_lock_and_passes_a_sound_loss():
+    out = run("-m", "examples.sweep", "*rpy*", "*binary_cross_entropy").stdout
+    assert "jaxlie.SO3.as_rpy_radians: return['gradient'] fails if wxyz" in out
+    assert out.endswith("1 of 2 functions fail\n")
