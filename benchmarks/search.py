@@ -45,7 +45,7 @@ class Transformer(nn.Module):
 def trained(model: nn.Module) -> Case:
     """The gradient step as a function of the images alone, and a batch of real digits.
 
-    Training ends after 600 steps, or once an attention score is half of what `exp` can take.
+    Training ends after 600 steps, or once an attention score passes 60. `exp` overflows at 89.
     """
     pixels, labels = load_digits(return_X_y=True)
     images, optimizer = np.float32(pixels.reshape(-1, 8, 8) / 16), optax.adam(5e-3)
@@ -66,7 +66,7 @@ def trained(model: nn.Module) -> Case:
     )
     for rows in np.random.default_rng(0).integers(len(labels), size=(600, 64)):
         params, state = update(params, state, images[rows], labels[rows])
-        if max(jax.tree.leaves(look(params, images[rows])[1]), default=0) > 44:
+        if max(jax.tree.leaves(look(params, images[rows])[1]), default=0) > 60:
             break
 
     def step(images: jax.Array) -> Any:

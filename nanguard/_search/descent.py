@@ -72,7 +72,7 @@ def _slopes(trials: Trials, point: Point, hazard: int) -> Direction:
         if np.isrealobj(x):
             slope = np.where(np.where(slope > 0, x <= leaf.low, x >= leaf.high), 0, slope)
         if np.any(slope):
-            slopes[leaf] = np.asarray(slope)
+            slopes[leaf] = np.asarray(slope / trials.probe.sites.hazards[hazard].loss_scale)
     return slopes
 
 

@@ -1,6 +1,7 @@
 """Where a program can fail, by what the primitives' records say."""
 
 import collections
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ class Hazard(NamedTuple):
     """A value that an operand of a site must not reach; or, with no `operand`, its overflow.
 
     Attributes:
+        edge: That value; for an overflow, the largest that the dtype holds.
         side: 1 if the domain lies above the `edge`, -1 if below, and 0 for a pole inside it.
     """
 
@@ -26,14 +28,17 @@ class Hazard(NamedTuple):
     edge: float = 0
     side: int = 0
 
+    @property
+    def loss_scale(self) -> float:
+        """Beside an overflow, the cotangent of a huge value would be flushed to 0 without one."""
+        return min(math.sqrt(self.edge), 1e18) if self.operand is None else 1
+
     def distance(self, operands: list[Any], result: Any) -> Any:
         """That of the nearest element. One that is there already is masked, and does not count."""
         if self.operand is None:
             sizes = jnp.abs(retype.FLOAT32.cast(result))
             largest = jnp.max(jnp.where(jnp.isfinite(sizes), sizes, 0), initial=1e-30)
-            return (jnp.log(float(jnp.finfo(result.dtype).max)) - jnp.log(largest)).astype(
-                jnp.float32
-            )
+            return (math.log(self.edge) - jnp.log(largest)).astype(jnp.float32)
         gaps = retype.FLOAT32.cast(operands[self.operand]) - self.edge
         gaps = gaps * self.side if self.side and jnp.isrealobj(gaps) else jnp.abs(gaps)
         return jnp.min(jnp.where(gaps > 0, gaps, jnp.inf), initial=jnp.inf).astype(jnp.float32)
@@ -72,7 +77,7 @@ def _overflows(op: Op) -> bool:
 
 def _hazards(op: Op, site: int) -> Iterator[Hazard]:
     if _overflows(op):
-        yield Hazard(site)
+        yield Hazard(site, edge=float(jnp.finfo(op.outputs[0].aval.dtype).max))
     if op.params.get("y", -1) >= 0:  # a whole power has its pole only if it is negative
         return
     for position, atom in enumerate(op.inputs):

@@ -161,4 +161,5 @@ class Probe:
         """A log, since the distance to an underflow goes down to 1e-38."""
         meter = _DifferentiableMeter(self.sites, None)
         meter.run(self.trace.for_replay, [Tagged(free.get(i, x)) for i, x in enumerate(inputs)])
-        return jnp.log(jnp.array(meter.state.distances)[hazard])
+        scale = jnp.array([x.loss_scale for x in self.sites.hazards], np.float32)[hazard]
+        return scale * jnp.log(jnp.array(meter.state.distances)[hazard])

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanguard._execution import kernels
 from nanguard._program.interpreter import ENDLESS
 from nanguard._search import changes
 from nanguard._search.domain import Leaf, Point
@@ -14,6 +15,7 @@ from nanguard._search.probe import Level, Probe, Reading
 Kind = tuple[int, ...]  # a `Level`, and the first site that only a failure brings to it
 
 _MOST_ELEMENTS = 1 << 22  # of the arguments in one batch
+_TINY = 1 << 10
 
 
 class OutOfCalls(Exception):
@@ -34,7 +36,9 @@ class Trials:
         leaves: Sequence[Leaf],
         on_batch: Callable[["Trials"], None],
     ) -> None:
-        self.probe, self.inputs, self.leaves, self._on_batch = probe, inputs, leaves, on_batch
+        self.probe, self.leaves, self._on_batch = probe, leaves, on_batch
+        # numpy's arrays reach a CPU faster than `device_put` sends them.
+        self.inputs = inputs = [kernels.on_host(x) if x.size <= _TINY else x for x in inputs]
         self.batch_size = int(np.clip(_MOST_ELEMENTS // sum(x.stored.size for x in leaves), 1, 64))
         self.calls, self.most_calls, self.endless = 0, 0, 0
         self.example: Reading = jax.device_get(probe.read(inputs, np.int32(ENDLESS)))
@@ -71,10 +75,10 @@ class Trials:
     def inputs_at(self, point: Point) -> list[Any]:
         inputs = list(self.inputs)
         for leaf, x in point.items():
-            original, x = inputs[leaf.position], x.astype(leaf.stored.dtype)
-            inputs[leaf.position] = jax.device_put(
-                x, original.sharding if original.committed else None
-            )
+            original, x = inputs[leaf.position], np.asarray(x, leaf.stored.dtype)
+            if isinstance(original, jax.Array):
+                x = jax.device_put(x, original.sharding if original.committed else None)
+            inputs[leaf.position] = x
         return inputs
 
     def _note(self, point: Point, reading: Reading) -> None:

@@ -163,3 +163,11 @@ def test_an_argument_may_be_a_model_which_stays_as_it_was():
         (witness,) = nanguard.find_failures(jit(cosine), (model, X), fixed="x", max_calls=200)
         assert witness.change.startswith("model.") and type(witness.args[0]) is type(model)
         assert np.isnan(cosine(*witness.args)).any() and np.isfinite(cosine(model, X)).all()
+
+
+def test_a_gradient_leads_all_the_way_to_an_overflow():
+    def weight(image):
+        score = (image - 0.5) @ WEIGHTS
+        return jnp.exp(89.2 - 0.1 * (score - 30) ** 2)
+
+    assert len(changes(weight, GREY)) == 1
