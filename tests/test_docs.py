@@ -51,7 +51,7 @@ def test_the_code_runs_and_prints_what_the_page_shows(page, tmp_path):
 
 
 def test_the_readme_shows_its_real_exception_and_real_make_targets(tmp_path):
-    code, shown, commands = (text for _, _, text in blocks(PAGES[0]))
+    commands, code, shown = (text for _, _, text in blocks(PAGES[0]))
     (tmp_path / "example.py").write_text(code)
     assert run("example.py", cwd=tmp_path).stderr.endswith(shown)
     for target in re.findall(r"^make (\w+)", commands, re.M):

@@ -34,13 +34,18 @@ _NOISE = 100  # a result that is so many times its reference, and so small besid
 
 @dataclasses.dataclass
 class Accuracy:
-    """What is known so far. `reason` says why there is no more."""
+    """What is known so far. `reason` says why there is no more.
+
+    Attributes:
+        is_partial: Whether the reference has kept narrow constants or random draws.
+    """
 
     reference: str | None = None
     reason: str | None = None
     errors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     worst: str | None = None
     is_small: bool = True
+    is_partial: bool = False
     shares: Mapping[Place, float] = dataclasses.field(default_factory=dict)
     widen: Sequence[SourceLine] = ()
     errors_if_widened: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -88,6 +93,12 @@ class _Study:
     def run(self, call: tuple[Callable[..., Any], Inputs], results: dict[int, Any]) -> None:
         width, found = self.arithmetic.width, self.found
         wider = reference.traced_wider(*call, self.trace, width)
+        widths = (
+            op.params["bit_width"] for op in wider.for_replay.walk() if op.name == "random_bits"
+        )
+        found.is_partial = width.bits == 32 and (
+            wider is self.trace or min(widths, default=32) < 32
+        )
         errors = self._compare(Places(wider), results)
         found.reference, found.errors = f"float{width.bits}", self._by_path(errors)
         if not self.counted:

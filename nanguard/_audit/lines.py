@@ -11,8 +11,9 @@ from nanguard._audit.accuracy import Accuracy
 from nanguard._audit.meter import Meter
 from nanguard._audit.places import Place
 from nanguard._audit.ports import Port
-from nanguard._audit.readings import FLUSHED_UP_TO, NARROW, Reading
+from nanguard._audit.readings import FLUSHED_UP_TO, NARROW, Reading, scalar_constants
 from nanguard._audit.result import Audit, AuditLine
+from nanguard._execution import retype
 from nanguard._program import source_lines
 from nanguard._program.ir import Op
 from nanguard.report import Frame
@@ -43,6 +44,10 @@ def audit_of(name: str, is_finite: bool, meter: Meter, port: Port, accuracy: Acc
         errors_if_widened=accuracy.errors_if_widened,
         _worst=accuracy.worst,
         _is_accurate=accuracy.is_small,
+        _is_reference_partial=accuracy.is_partial,
+        _large_arguments=tuple(
+            path for path, x in meter.argument_sizes.items() if x > _limit("float16")
+        ),
     )
 
 
@@ -86,11 +91,19 @@ def _line(
         would_underflow=tuple(
             name
             for name in NARROW
-            if any(getattr(sums[op], name) > sums[op].nonzero / 2 for op in narrowed)
+            if any(
+                getattr(sums[op], name) > sums[op].nonzero / 2 or sums[op].poles for op in narrowed
+            )
             or any(x <= FLUSHED_UP_TO[name] for x in constants)
         ),
         error_share=share,
         _overflows=sum(int(x.overflows) for x in sums.values()),
+        _lost_updates=max(
+            x.rounded_away
+            / x.elements
+            * (retype.is_narrow(_dtype(op)) and not scalar_constants(op))
+            for op, x in sums.items()
+        ),
         _range=(min(typical), max(float(x.absmax) for x in narrowed.values())) if typical else None,
         _is_differentiated=any(op.site.differentiated for op in readings),
     )

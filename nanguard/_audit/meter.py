@@ -37,15 +37,21 @@ class Meter(AuditRun, op_by_op.TaggingExecutor):
 
     Attributes:
         work: What it ran op by op, in units of one small operation.
+        argument_sizes: The largest finite magnitude of each float argument, masks aside.
     """
 
     def __init__(self, session: Session, places: Places) -> None:
         op_by_op.TaggingExecutor.__init__(self, session, {}, _QUESTION)
         self.places, self.label, self.work = places, NEW, 0.0
+        self.argument_sizes: dict[str, float] = {}
         self.finite_masks = readings.finite_masks(places.trace.for_replay)
         self.readings: dict[Place, dict[Op, Reading]] = collections.defaultdict(dict)
 
     def arguments(self, program: Any, values: Sequence[Any]) -> list[Tagged]:
+        named = zip(self.places.trace.input_paths, values, strict=True)
+        self.argument_sizes = {
+            path: readings.largest(x) for path, x in named if readings.is_real(x)
+        }
         is_bad = [is_inexact(x) and not op_by_op.is_finite(x) for x in values]
         return [
             Tagged(x, tags.of_source(x, OLD) if bad else None)

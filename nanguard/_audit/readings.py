@@ -22,6 +22,7 @@ NEW, OLD = tags.DTYPE(0), tags.DTYPE(1)
 NARROW = ("float16", "float8_e5m2", "float8_e4m3fn")  # widest range first
 FLUSHED_UP_TO = {name: float(jnp.finfo(name).smallest_subnormal) / 2 for name in NARROW}
 
+_INFINITE_AT_ZERO = ("div", "log", "log2", "rsqrt")
 _MASK_BELOW = -1e9
 _NEAR_MASK = 0.01
 _CHUNK = 1 << 16
@@ -34,6 +35,7 @@ class Sums(NamedTuple):
         nan: Born here; `inf` likewise.
         overflows: The births that were too large for their dtype, and at no pole.
         cuts: For a loop: how often it was left because a NaN kept it going.
+        poles: The divisors and operands of a log that float16 would flush to 0.
         log_sizes: The sum of log2 of the magnitudes that are `nonzero`.
         float16: How many of those that dtype would flush to 0; and so on for each of `NARROW`.
     """
@@ -45,6 +47,7 @@ class Sums(NamedTuple):
     underflows: Any = 0
     rounded_away: Any = 0
     cuts: Any = 0
+    poles: Any = 0
     nonzero: Any = 0
     log_sizes: Any = 0
     float16: Any = 0
@@ -84,6 +87,12 @@ def scalar_constants(op: Op) -> list[float]:
 
 def is_real(x: Any) -> bool:
     return is_inexact(x) and jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def largest(x: Any) -> float:
+    x = np.asarray(x) if is_in_host_memory(x) else x
+    ends = (float(np.asarray(end(initial=0))) for end in (x.max, x.min))
+    return max((abs(end) for end in ends if _MASK_BELOW < end < np.inf), default=0)
 
 
 def read(op: Op, inputs: list[Tagged], results: list[Tagged], masks: tuple[float, ...]) -> Reading:
@@ -146,6 +155,9 @@ def _measure(
         elif record.underflows and record.is_elementwise:
             sources = (xp.isfinite(x) & (x != 0) for x in operands)
             flags["underflows"] = functools.reduce(_both, sources, _both(counted, value == 0))
+        if primitive in _INFINITE_AT_ZERO:
+            sizes = xp.abs(operands[record.pole_operand])
+            flags["poles"] = (sizes > 0) & (sizes <= FLUSHED_UP_TO["float16"])
         if primitive in ("add", "add_any", "sub"):
             flags["rounded_away"] = _both(counted, _lost_a_term(primitive, operands, value, xp))
         if tag is not None:

@@ -48,6 +48,7 @@ class AuditLine:
     error_share: float | None = None
 
     _overflows: int = _private(0)
+    _lost_updates: float = _private(0.0)  # as `rounded_away`, in a narrow dtype and for no epsilon
     # From the least geometric mean of an operation's results to the largest result.
     _range: tuple[float, float] | None = _private(None)
     _is_differentiated: bool = _private(False)
@@ -80,6 +81,8 @@ class Audit:
 
     _worst: str | None = _private(None)  # the result with the largest error that is not mere noise
     _is_accurate: bool = _private(True)
+    _is_reference_partial: bool = _private(False)
+    _large_arguments: tuple[str, ...] = _private(())  # too large for float16
 
     def to_dict(self) -> dict[str, Any]:
         """Return the audit as strict JSON data."""

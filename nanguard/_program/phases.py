@@ -61,10 +61,11 @@ def _mark_inside(op: Op, flags: list[bool]) -> list[bool]:
             any(column) for column in zip(*(_mark(p, flags) for p in op.programs), strict=True)
         ]
         return [not op.site.transposed] * (len(op.inputs) - len(feeds)) + feeds
-    if op.test is not None:
-        _mark(op.test, [True])
+    tested = _mark(op.test, [True])[op.test_consts :] if op.test else []
     while True:  # a carry is forward work if a later iteration uses it so
         feeds = _mark(op.body, flags)
+        for i in (i for i, flag in enumerate(tested) if flag and not op.site.transposed):
+            feeds[op.body_consts + i] = True
         carried = feeds[op.body_consts :][: op.carried]
         widened = [flag or (i < op.carried and carried[i]) for i, flag in enumerate(flags)]
         if widened == flags:

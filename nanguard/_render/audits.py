@@ -47,10 +47,10 @@ def format_audit(audit: Audit) -> str:
 def conclusion(audit: Audit) -> str:
     """Two sentences at most: what is wrong now, and what to do or to expect."""
     facts = [x for x in (_births(audit), _error(audit)) if x] or ["no NaN or Inf is born"]
-    first, second = facts[0], _advice(audit) or _forecast(audit)
+    first, second = facts[0], _advice(audit) or _lost_updates(audit) or _forecast(audit)
     if len(facts) > 1:
         second = f"{facts[1]}, and {second}" if audit.widen else facts[1]
-    if second and not second.startswith("return"):  # a path keeps its case
+    if second and not second.startswith(audit._worst or "return"):  # a path keeps its case
         second = second[0].upper() + second[1:]
     return f"{first}. {second}." if second else f"{first}."
 
@@ -76,10 +76,25 @@ def _error(audit: Audit) -> str | None:
     if not audit.outputs_finite:
         is_mended = error == math.inf
         return f"in {audit.reference} {audit._worst} is finite" if is_mended else None
-    if audit._is_accurate:
-        how = f"are within {share(error)} of" if error else "equal"
-        return f"the results {how} those in {audit.reference}"
-    return f"{audit._worst} is off by {share(error)} from {audit.reference}"
+    reference = (
+        audit.reference
+        + " (with the same narrow constants and random draws)" * audit._is_reference_partial
+    )
+    if not audit._is_accurate:
+        return f"{audit._worst} is off by {share(error)} from {reference}"
+    how = f"are within {share(error)} of" if error else "equal"
+    zeros = _listed([path for path, x in audit.errors.items() if x > error] or [""], 1)
+    return f"the results {how} those in {reference}" + (
+        zeros and f", apart from {zeros}, about 0 there"
+    )
+
+
+def _lost_updates(audit: Audit) -> str | None:
+    line = max(audit.lines, key=lambda x: x._lost_updates, default=None)
+    if line is None or line._lost_updates < 0.5:
+        return None
+    place = text.place(line.file, line.line)
+    return f"at {place}, {share(line._lost_updates)} of additions change nothing"
 
 
 def _advice(audit: Audit) -> str | None:
@@ -89,7 +104,7 @@ def _advice(audit: Audit) -> str | None:
         return f"with {lines} in {audit.reference} its error is {left}"
     if audit.reference and audit.reason:
         return f"the lines at fault are not known, because {audit.reason}"
-    return None if audit._is_accurate else "no few lines account for much of that"
+    return None if audit._is_accurate else "widening a few lines would not remove much of that"
 
 
 def _forecast(audit: Audit) -> str | None:
@@ -103,6 +118,8 @@ def _forecast(audit: Audit) -> str | None:
     over = [line for line in audit.lines if "float16" in line.would_overflow]
     under = [line for line in audit.lines if "float16" in line.would_underflow]
     risks = [f"{where(over)} would overflow"] if over else []
+    if audit._large_arguments:
+        risks.append(f"the argument {_listed(audit._large_arguments)} would not fit")
     risks += [f"values would vanish at {where(under)}"] if under else []
     return f"in float16, {', and '.join(risks)}" if risks else "every line fits float16's range"
 
@@ -139,7 +156,7 @@ def _row(line: AuditLine) -> tuple[str, ...]:
         ", ".join(born) or "-",
         f"{line.error_share:.0%}" if (line.error_share or 0) >= 0.005 else "-",
         f"{line.absmax:.3g}",
-        f"{line.headroom:.3g}x",
+        f"{line.headroom:.3g}x" if line.headroom < math.inf else "-",
         f"{line.underflow:.2%}" if line.underflow else "-",
         f"{line.rounded_away:.2%}" if line.rounded_away else "-",
         (*line.would_overflow, "-")[0],

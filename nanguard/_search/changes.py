@@ -8,7 +8,7 @@ import numpy as np
 from nanguard._search.domain import Leaf, Point, differs
 
 _LEAVES_NAMED = 3
-_VALUES_SHOWN = 4
+_VALUES_SHOWN = 16
 
 
 def size(point: Point) -> float:
@@ -41,18 +41,25 @@ def _of_leaf(leaf: Leaf, x: np.ndarray, others: Point) -> str:
             return f"{name} is all {_number(leaf, values.flat[0])}"
         if values.size > 1 and (twin := _twin(leaf, index, others)):
             return f"{name} equals {twin}"
-    if len(new) <= _VALUES_SHOWN:
-        places = (leaf.path + _index(list(map(int, i))) for i in np.argwhere(changed))
+    *_, tight = _boxes(changed)
+    name, values = leaf.path + _index(tight), x[tuple(tight)]
+    zeros = np.argwhere(changed & (x == 0))
+    if leaf.row_norm == 1 and len(zeros) == changed.any(-1).sum() == 1:
+        return f"{leaf.path}{_index(zeros[0].tolist())} is 0, and its row still sums to 1"
+    if len(new) <= 2:
+        places = (leaf.path + _index(i.tolist()) for i in np.argwhere(changed))
         return " and ".join(
             f"{place} is {_number(leaf, a)}" + f" (was {_number(leaf, b, 4)})" * (len(new) == 1)
             for place, a, b in zip(places, new, old, strict=True)
         )
-    *_, tight = _boxes(changed)
-    where = f"{len(new):,} of the {x[tuple(tight)].size:,} elements of {leaf.path}{_index(tight)}"
+    if np.allclose(values, (ratio := new[0] / old[0]) * example[tuple(tight)], 0.01, 0):
+        return f"{name} is {ratio:.3g} times the example's"
+    if values.size <= _VALUES_SHOWN:
+        texts = np.vectorize(lambda y: _number(leaf, y))(values)
+        return f"{name} is " + str(texts.tolist()).replace("'", "")
+    where = f"{len(new):,} of the {values.size:,} elements of {name}"
     if (new == new[0]).all():
         return f"{where} are {_number(leaf, new[0])}"
-    if np.allclose(x[tuple(tight)], (ratio := new[0] / old[0]) * example[tuple(tight)], 0.01, 0):
-        return f"{leaf.path}{_index(tight)} is {ratio:.3g} times the example's"
     return f"{where} differ, by up to {np.abs(new - old).max():.3g}"
 
 

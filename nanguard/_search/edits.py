@@ -13,6 +13,7 @@ Region = tuple[Any, ...]  # an index
 Change = Callable[[Leaf, np.ndarray, Region], Any]  # gives the region's new values
 
 _T = TypeVar("_T")
+_NEARLY = 1.0001  # a near duplicate, whose distance rounding may make negative
 _ROUNDS = 32  # each takes other rows and elements
 
 
@@ -57,6 +58,7 @@ _CHANGES = (
     _scaled(0.1),
     _scaled(1e-4),
     _neighbour(-1),
+    _neighbour(_NEARLY),
     _identity,
 )
 
@@ -84,7 +86,7 @@ def points(leaves: Sequence[Leaf], random: np.random.Generator) -> Iterator[Poin
 
 def _edits_of(leaf: Leaf, leaves: Sequence[Leaf], random: np.random.Generator) -> Iterator[_Edit]:
     twins = [x for x in leaves if x is not leaf and x.stored.shape == leaf.stored.shape][:3]
-    copies = [_copy_of(twin, sign) for twin in twins for sign in (1, -1)]
+    copies = [_copy_of(twin, factor) for twin in twins for factor in (1, -1, _NEARLY)]
     orders = [random.permutation(length) for length in leaf.stored.shape]
     for turn in range(min(leaf.stored.size, _ROUNDS)):
         index = [int(order[turn % len(order)]) for order in orders]
@@ -101,8 +103,8 @@ def _regions(index: Sequence[int]) -> list[Region]:
     return [everything, *slices] + [(*index[:-1], slice(None))] * (len(index) > 2)
 
 
-def _copy_of(twin: Leaf, sign: int) -> Change:
-    return lambda leaf, x, region: sign * twin.example[region].real
+def _copy_of(twin: Leaf, factor: float) -> Change:
+    return lambda leaf, x, region: factor * twin.example[region].real
 
 
 def _together(groups: list[list[Leaf]], random: np.random.Generator) -> Iterator[list[_Edit]]:

@@ -43,8 +43,8 @@ class Reading(NamedTuple):
 class _Meter(Interpreter):
     """`state` is a `Reading` of lists. It leaves every `while` after `settings` iterations."""
 
-    def __init__(self, sites: Sites, most_iterations: Any) -> None:
-        self.sites, self.settings = sites, most_iterations
+    def __init__(self, sites: Sites, most_iterations: Any, *, may_fuse: bool = True) -> None:
+        self.sites, self.settings, self._may_fuse = sites, most_iterations, may_fuse
         self.state = self.local_state()
 
     def local_state(self) -> Reading:
@@ -66,6 +66,12 @@ class _Meter(Interpreter):
                 distances[i] = jnp.minimum(distances[i], distance)
             self.state = self.state._replace(levels=levels, distances=distances)
         return results
+
+    def compute(self, op: Op, operands: Sequence[Any]) -> list[Any]:
+        """A function that is not jitted rounds after each operation, so its probe must too."""
+        results = super().compute(op, operands)
+        is_apart = not self._may_fuse and op.record.family == "arithmetic"
+        return lax.optimization_barrier(results) if is_apart else results
 
     def halts(self, op: Loop) -> Any:
         return self.state.iterations >= self.settings if op.length is None else False
@@ -146,7 +152,7 @@ class Probe:
         self.slope = jits.plain_jit(jax.grad(self._log_distance), compiler_options=options)
 
     def _read(self, inputs: Sequence[Any], most_iterations: Any) -> Reading:
-        meter = _Meter(self.sites, most_iterations)
+        meter = _Meter(self.sites, most_iterations, may_fuse=self.trace.compiled)
         outputs = [x.value for x in meter.run(self.trace.for_replay, list(map(Tagged, inputs)))]
         bad = [
             jnp.isnan(x).any() if self.selection.allows_inf(path) else ~jnp.isfinite(x).all()
@@ -161,5 +167,9 @@ class Probe:
         """A log, since the distance to an underflow goes down to 1e-38."""
         meter = _DifferentiableMeter(self.sites, None)
         meter.run(self.trace.for_replay, [Tagged(free.get(i, x)) for i, x in enumerate(inputs)])
-        scale = jnp.array([x.loss_scale for x in self.sites.hazards], np.float32)[hazard]
-        return scale * jnp.log(jnp.array(meter.state.distances)[hazard])
+        distance: Any = np.float32(1)
+        scale = distance
+        for i, own in enumerate(meter.state.distances):
+            distance = jnp.where(hazard == i, own, distance)
+            scale = jnp.where(hazard == i, self.sites.hazards[i].loss_scale, scale)
+        return scale * jnp.log(distance)

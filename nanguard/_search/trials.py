@@ -1,5 +1,8 @@
 """Runs the probe on batches of arguments, and keeps the smallest failure of each kind."""
 
+import bisect
+import collections
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -46,7 +49,7 @@ class Trials:
         self.nearest: list[tuple[float, Point]] = [(x, {}) for x in self.example.distances]
         self._travel = np.zeros(len(self.nearest))  # how far trials have moved each distance
         self._masked = self.example.levels  # the levels that a healthy call has had
-        self._smallest: dict[bytes, tuple[float, Point, Reading]] = {}
+        self._smallest: dict[bytes, list[tuple[float, Point, Reading]]] = {}
 
     def run(self, points: Iterable[Point]) -> list[Reading]:
         """The device works through the batch while the host sends the next arguments."""
@@ -88,9 +91,9 @@ class Trials:
         if reading.fails is None:
             self.endless += 1
         elif reading.fails:
-            size, known = changes.size(point), self._smallest.get(reading.levels.tobytes())
-            if known is None or size < known[0]:
-                self._smallest[reading.levels.tobytes()] = size, point, reading
+            alike = self._smallest.setdefault(reading.levels.tobytes(), [])
+            bisect.insort(alike, (changes.size(point), point, reading), key=lambda x: x[0])
+            del alike[min(self.batch_size, 8) :]
         else:
             self._masked = np.maximum(self._masked, reading.levels)
             for i, distance in enumerate(reading.distances):
@@ -108,13 +111,17 @@ class Trials:
         return Level.FINITE, *map(int, np.flatnonzero(reading.levels == Level.BORN))
 
     @property
-    def failures(self) -> dict[Kind | None, Point]:
-        """The smallest of each kind."""
-        by_size = sorted(self._smallest.values(), key=lambda x: -x[0])
-        return {self.kind_of(reading): point for _, point, reading in by_size}
+    def failures(self) -> dict[Kind | None, list[Point]]:
+        """Some of each kind, the smallest first."""
+        found = collections.defaultdict(list)
+        for _, point, reading in sorted(
+            itertools.chain(*self._smallest.values()), key=lambda x: x[0]
+        ):
+            found[self.kind_of(reading)].append(point)
+        return found
 
     def has_failed_at(self, site: int) -> bool:
-        return (Level.BORN, site) in self.failures
+        return any(self.kind_of(x[0][2]) == (Level.BORN, site) for x in self._smallest.values())
 
     def open_hazards(self) -> list[int]:
         """Those that have not failed, and that the arguments move. If two move alike, one."""

@@ -12,6 +12,7 @@ from nanguard._audit.meter import Meter
 from nanguard._audit.places import Places
 from nanguard._audit.ports import Port
 from nanguard._audit.result import Audit
+from nanguard._compat import jits
 from nanguard._errors import CannotReplay, UsageError
 from nanguard._execution import retype
 from nanguard._execution.budget import Budget
@@ -35,6 +36,8 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         >>> audit = nanguard.audit(loss, bfloat16_weights, batch)
         >>> audit.errors, [line.source for line in audit.widen], audit.errors_if_widened
     """
+    if not jits.is_top_level():
+        raise UsageError("audit runs the function. Call it outside jit, grad and vmap.")
     if not callable(fn):
         raise UsageError(f"audit needs a function, and got {type(fn).__name__}.")
     options, call = api.options_of(fn), (bare(fn), (args, kwargs))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.screening import undisturbed
+from nanguard._compat import jits
 from nanguard._diagnosis import blame
 from nanguard._errors import CannotReplay, UsageError
 from nanguard._roles import Roles
@@ -30,6 +31,7 @@ from nanguard.report import Report
 Bounds = Mapping[str, tuple[float, float]]
 
 _SHARE_OF_EDITS = 0.4  # of the calls, before any gradient is taken
+_MOST_CONFIRMED = 8  # failures of one kind that the real function is tried on
 _QUIET_SECONDS = 2.0
 
 
@@ -110,7 +112,10 @@ class Search:
         except CannotReplay as error:
             raise UsageError(f"Cannot search {self.name}: {error}.") from error
         selection = fitting.fitted(options, Roles.of_trace(self.example.trace)).selection
-        self.probe = Probe(self.example.trace, selection)
+        trace = self.example.trace
+        if not selection.select(trace.visible([x.aval for x in trace.for_replay.outputs])):
+            raise UsageError(f"{self.name} returns no floats to check. Have it return its results.")
+        self.probe = Probe(trace, selection)
 
     def witnesses(self) -> Iterator[Witness]:
         """After an interrupt, it still gives those that were found, and then raises it."""
@@ -121,11 +126,11 @@ class Search:
                 self._explore(trials)
             except KeyboardInterrupt:
                 was_interrupted = True
-            found = [(self._shrunk(trials, x, kind), x) for kind, x in trials.failures.items()]
+            found = [[_shrunk(trials, x[0], kind), *x] for kind, x in trials.failures.items()]
         origins = set()
         for points in sorted(found, key=lambda x: changes.size(x[0])):
             # The probe is compiled apart, and may round the other way at the very edge.
-            witness = self._witness(points[0]) or self._witness(points[1])
+            witness = next(filter(None, map(self._witness, points[:_MOST_CONFIRMED])), None)
             if witness and (origin := _origin(witness.report)) not in origins:
                 origins.add(origin)
                 yield witness
@@ -161,10 +166,6 @@ class Search:
                 trials.most_iterations,
             )
 
-    @staticmethod
-    def _shrunk(trials: Trials, point: Point, kind: object) -> Point:
-        return Shrinker(point, lambda x: trials.kind_of(trials.read([x])[0]) == kind).run()
-
     def _witness(self, point: Point) -> Witness | None:
         """None if the real function is finite there, or a check of its own refuses the call."""
         (args, kwargs), report = one_call.copied(self.example.arguments_at(point)), None
@@ -174,9 +175,16 @@ class Search:
             return None
         if (report.reason or "").startswith(blame.INTERRUPTED):
             raise KeyboardInterrupt
+        if report.fix_status and not api.options_of(self.fn).find_fixes:
+            how_to_ask = "To get a diff, call `nanguard.find_fixes` on these arguments."
+            report = dataclasses.replace(report, fix_status=how_to_ask)
         with undisturbed():
             change = changes.in_words(point, self.example.leaves)
         return Witness(args=args, kwargs=kwargs, report=report, change=change)
+
+
+def _shrunk(trials: Trials, point: Point, kind: object) -> Point:
+    return Shrinker(point, lambda x: trials.kind_of(trials.read([x])[0]) == kind).run()
 
 
 def _origin(report: Report) -> object:
@@ -185,6 +193,8 @@ def _origin(report: Report) -> object:
 
 
 def _check(fn: object, args: object, kwargs: object, max_calls: object, seed: object) -> None:
+    if not jits.is_top_level():
+        raise UsageError("find_failures runs the function. Call it outside jit, grad and vmap.")
     if not callable(fn):
         raise UsageError(f"find_failures needs a function, and got {type(fn).__name__}.")
     if not isinstance(args, tuple | list):
@@ -211,7 +221,7 @@ def _progress(name: str) -> Iterator[Callable[[Trials], None]]:
         nonlocal due, is_shown
         if time.monotonic() >= due and sys.stderr and sys.stderr.isatty():
             due, is_shown = time.monotonic() + 0.2, True
-            counts = f"{trials.calls} calls, {len(trials.failures)} failing"
+            counts = f"{trials.calls} calls, {len(trials.failures)} kinds of failure"
             print(
                 f"\r\033[Knanguard: searching {name}: {counts}", end="", file=sys.stderr, flush=True
             )

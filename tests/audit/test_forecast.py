@@ -82,3 +82,28 @@ def test_small_gradients_and_epsilons_would_vanish():
 
 def test_a_pole_is_no_overflow():
     assert nanguard.audit(lambda x: jnp.log(x), jnp.zeros(2)).lines[0].would_overflow == ()
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "words"),
+    [
+        (jnp.mean, np.ones(100_000, np.float32), "Every line fits"),
+        (lambda x: jnp.log(jax.nn.softmax(x)), np.float32([0, 1, 2, -25]), "values would vanish"),
+        (jnp.log, np.float32([1e6]), "the argument x would not fit"),
+        (lambda w: w - 1e-4 * jnp.sin(w), jnp.ones(4, jnp.bfloat16), "100% of additions change"),
+        (
+            lambda x: x * jax.random.uniform(jax.random.key(0), (4,), x.dtype),
+            jnp.ones(4, jnp.bfloat16),
+            "the same narrow constants and random draws",
+        ),
+        (lambda x: (x / 3, (x + 0.1) - x - 0.1), np.float32([900]), "apart from return[1]"),
+    ],
+    ids=["cast up inside", "pole", "argument", "lost update", "draws", "zero"],
+)
+def test_the_conclusion_says_what_the_errors_do_not(fn, x, words):
+    assert words in str(nanguard.audit(fn, x)).splitlines()[0]
+
+
+def test_an_audit_inside_a_trace_is_refused():
+    with pytest.raises(nanguard.NanguardError, match="outside jit"):
+        jax.jit(lambda x: nanguard.audit(jnp.log, x))(1.0)

@@ -101,3 +101,10 @@ def test_updates_that_round_away_come_first(in_loop):
 def test_results_that_are_nan_in_any_width_are_not_called_accurate():
     audit = nanguard.audit(lambda x: (jnp.log(x), x / 3), jnp.array([-1.0, 2.0]))
     assert "within" not in str(audit).splitlines()[0]
+
+
+def test_a_value_that_only_a_loops_test_reads_is_forward_work():
+    def settle(x):
+        return jax.lax.while_loop(lambda c: c[0] != c[1], lambda c: (c[0] / 2, c[0]), (x, x + 1))[0]
+
+    assert {line.phase for line in nanguard.audit(settle, jnp.float32(3)).lines} == {"forward"}

@@ -60,6 +60,7 @@ def on_each_device(x):
         (lambda x: x * x, [np.float16([10, 2])], r"x\[\d\] is 300 \(was \d+\)"),
         (lambda n: 1 / n, [np.int32(7)], r"n is 0 \(was 7\)"),
         (lambda z: z / jnp.abs(z), [np.complex64([1 + 1j, 2])], r"z\[\d\] is 0 .*"),
+        (jnp.log, [jax.nn.softmax(X)], r"x\[\d, \d\] is 0, and its row still sums to 1"),
         (on_each_device, [sharded(np.float32([2, 3, 4, 5]))], r"x\[\d\] is 0 .*"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
@@ -171,3 +172,16 @@ def test_a_gradient_leads_all_the_way_to_an_overflow():
         return jnp.exp(89.2 - 0.1 * (score - 30) ** 2)
 
     assert len(changes(weight, GREY)) == 1
+
+
+def test_a_function_that_is_not_jitted_gets_a_witness_in_its_own_rounding():
+    def distance(a, b):
+        return jnp.sqrt(a * a + b * b - 2 * a * b)
+
+    witness = nanguard.find_failures(distance, (jnp.asarray(X), jnp.asarray(Y)))[0]
+    assert np.isnan(distance(*witness.args)).any()
+
+
+def test_the_gradient_is_followed_under_explicit_sharding():
+    x = sharded(np.float32([3, -5, 4, 6]), jax.sharding.AxisType.Explicit)
+    assert "is 37.25" in changes(lambda x: 1 / (x - 37.25), x)[0]

@@ -73,6 +73,7 @@ def test_an_example_that_fails_is_its_own_witness():
 def test_the_assertion_raises_with_the_change_and_the_arguments():
     error = failure(assert_stays_finite, jax.jit(scaled), (X, 2.0), max_calls=100)
     assert str(error).startswith("Changed from the example: scale is 0")
+    assert "find_fixes=True" not in str(failure(assert_stays_finite, jax.jit(jnp.log), (X,)))
     assert (error.inputs[0][1], error.report.origin.primitive) == (0, "div")
     assert_stays_finite(jax.jit(scaled), (X, 2.0), fixed="scale", max_calls=100)
 
@@ -117,3 +118,8 @@ def test_a_long_search_shows_progress_on_a_terminal_alone(is_terminal, monkeypat
     monkeypatch.setattr(sys, "stderr", stream)
     find(jnp.sin, (X,))
     assert ("searching sin: 40 calls" in stream.getvalue()) == is_terminal
+
+
+def test_a_function_with_nothing_to_check_does_not_pass():
+    with pytest.raises(nanguard.NanguardError, match="returns no floats"):
+        assert_stays_finite(lambda x: jnp.log(x).argmax(), (X,))
