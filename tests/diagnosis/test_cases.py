@@ -9,7 +9,7 @@ import nanguard
 from nanguard._diagnosis import investigate
 from tests.cases import score
 from tests.diagnosis import oracle
-from tests.helpers import marked_by_imports
+from tests.helpers import marked_by_imports, run
 
 pytestmark = pytest.mark.slow
 
@@ -59,3 +59,12 @@ def test_the_oracle_catches_a_false_claim(lie):
         lie = {"origin": dataclasses.replace(report.origin, **lie)}
     with pytest.raises(AssertionError):
         oracle.check(dataclasses.replace(report, **lie), step, x)
+
+
+@pytest.mark.parametrize(
+    ("scorer", "words"),
+    [("score_fixes", "works 1/1, wrong fixes 0"), ("score_search", "found 1/1")],
+)
+def test_a_case_gets_its_fix_and_its_failure_is_found(scorer, words):
+    result = run(f"tests/cases/{scorer}.py", "--only", "log_of_softmax")
+    assert (result.returncode, words in result.stdout) == (0, True), result.stdout + result.stderr

@@ -169,7 +169,7 @@ def test_an_argument_may_be_a_model_which_stays_as_it_was():
 def test_a_gradient_leads_all_the_way_to_an_overflow():
     def weight(image):
         score = (image - 0.5) @ WEIGHTS
-        return jnp.exp(89.2 - 0.1 * (score - 30) ** 2)
+        return jnp.exp(87.5 + score / 25)
 
     assert len(changes(weight, GREY)) == 1
 
