@@ -46,7 +46,7 @@ class Shrinker:
         """Whole rows first, and then the columns of those that are left."""
         for axis in range(leaf.stored.ndim):
             others = tuple(x for x in range(leaf.stored.ndim) if x != axis)
-            is_left = self._changed(leaf).any(others)
+            is_left = np.asarray(self._changed(leaf).any(others))
             for part in _parts(np.flatnonzero(is_left)):
                 if is_left.sum() > _MOST_PARTS * len(part):
                     break
