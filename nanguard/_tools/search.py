@@ -131,6 +131,12 @@ class Search:
         for points in sorted(found, key=lambda x: changes.size(x[0])):
             # The probe is compiled apart, and may round the other way at the very edge.
             witness = next(filter(None, map(self._witness, points[:_MOST_CONFIRMED])), None)
+            if witness is None and not self.example.trace.compiled:
+                own_logger().warning(
+                    "nanguard has arguments on which %s gives NaN or Inf only if it is compiled. "
+                    "To get them, pass it through jax.jit.",
+                    self.name,
+                )
             if witness and (origin := _origin(witness.report)) not in origins:
                 origins.add(origin)
                 yield witness

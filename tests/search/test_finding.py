@@ -174,6 +174,7 @@ def test_a_gradient_leads_all_the_way_to_an_overflow():
     assert len(changes(weight, GREY)) == 1
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="its CPU compiler fuses across barriers")
 def test_a_function_that_is_not_jitted_gets_a_witness_in_its_own_rounding():
     def distance(a, b):
         return jnp.sqrt(a * a + b * b - 2 * a * b)
@@ -185,3 +186,11 @@ def test_a_function_that_is_not_jitted_gets_a_witness_in_its_own_rounding():
 def test_the_gradient_is_followed_under_explicit_sharding():
     x = sharded(np.float32([3, -5, 4, 6]), jax.sharding.AxisType.Explicit)
     assert "is 37.25" in changes(lambda x: 1 / (x - 37.25), x)[0]
+
+
+def test_a_failure_that_only_the_compiled_probe_has_is_not_passed_over_in_silence(caplog):
+    def fn(x):
+        return jnp.log(x) if isinstance(x, jax.core.Tracer) else x
+
+    assert nanguard.find_failures(fn, (jnp.array([2.0, 3.0]),), max_calls=100) == []
+    assert "only if it is compiled" in caplog.text
