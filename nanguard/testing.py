@@ -31,8 +31,7 @@ def assert_stays_finite(
         >>> assert_stays_finite(jax.value_and_grad(loss), (params, batch), fixed="params")
     """
     __tracebackhide__ = True  # for pytest
-    options: Any = {"within": within, "fixed": fixed, "max_calls": max_calls, "seed": seed}
-    for witness in search.Search(fn, args, kwargs, **options).witnesses():
+    for witness in search.Search(fn, args, kwargs, within, fixed, max_calls, seed).witnesses():
         error = NumericalInstabilityException(witness.report, (witness.args, witness.kwargs))
         error.args = (str(witness),)
         raise error

@@ -42,6 +42,10 @@ def is_inexact(leaf: Any) -> bool:
     return isinstance(leaf, float | complex)
 
 
+def is_traced_float(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer) and is_inexact(leaf)
+
+
 def is_discrete(leaf: Any) -> bool:
     """Whether the leaf's type is integer or boolean."""
     dtype = getattr(leaf, "dtype", None)
@@ -105,3 +109,9 @@ def copy_of(leaf: Any) -> Any:
             return leaf.copy()
         return jax.device_put(leaf, may_alias=False)
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+def placed_like(original: Any, array: np.ndarray) -> Any:
+    """On the original's devices, if that is committed to some."""
+    is_placed = isinstance(original, jax.Array) and original.committed
+    return jax.device_put(array, original.sharding) if is_placed else array

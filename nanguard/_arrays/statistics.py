@@ -126,3 +126,8 @@ def _share_between_processes(by_device: dict[int, Moments]) -> dict[int, Moments
         for row in np.ascontiguousarray(words).view(np.float64)
         if row[0] >= 0
     }
+
+
+def largest_finite(x: np.ndarray) -> float:
+    """The largest magnitude; 0 if no element is finite."""
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0))

@@ -124,9 +124,9 @@ class _Study:
             if position not in results or is_key(true):
                 return
             result, self.sizes[position] = results.pop(position), size(true)
-            errors[position] = _ratio(distance(result, true), self.sizes[position])
+            errors[position] = _ratio(gap := distance(result, true), self.sizes[position])
             if errors[position] > _NOISE:
-                wild_gaps[position] = distance(result, true)
+                wild_gaps[position] = gap
             if is_inexact(true) and not op_by_op.is_finite(true) and not self.sizes[position]:
                 errors[position] = math.nan
             self.true[position] = true.astype(np.float32) if true.dtype == np.float64 else true
@@ -140,7 +140,7 @@ class _Study:
             for i, error in sorted(errors.items())
             if not math.isnan(error) and wild_gaps.get(i, math.inf) >= floor
         ]
-        return dict(sorted(errors.items()))
+        return errors
 
     def _by_path(self, errors: Errors) -> dict[str, float]:
         return {str(self.trace.output_paths[i]): error for i, error in sorted(errors.items())}
@@ -171,12 +171,17 @@ class _Study:
         run = shadows.ShadowRun(self.meter.session, self.places, self.arithmetic)
         run.stream(self.inputs, parts.__setitem__)
         shares = shadows.blend([errors[i] for i in self.counted], [parts[i] for i in self.counted])
-        shares = {place: shares.get(place, 0.0) for place in self.meter.readings} if shares else {}
-        return self._corrected(shares, self._overall(errors)) if shares else {}
+        if not shares:
+            return {}
+        estimates = {place: shares.get(place, 0.0) for place in self.meter.readings}
+        return self._corrected(estimates, self._overall(errors))
+
+    def _totals(self, shares: Mapping[Place, float]) -> dict[SourceLine, float]:
+        return {line: sum(shares.get(x, 0) for x in xs) for line, xs in self.lines.items()}
 
     def _corrected(self, estimates: dict[Place, float], error: float) -> dict[Place, float]:
         """Experiments on the likeliest source lines. The others share what those leave open."""
-        totals = {line: sum(map(estimates.__getitem__, xs)) for line, xs in self.lines.items()}
+        totals = self._totals(estimates)
         ranked, measured = sorted(totals, key=lambda x: -totals[x]), dict[SourceLine, float]()
         for line in ranked[:_MOST_CHECKED] if math.isfinite(error) else ():
             if totals[line] and sum(measured.values()) < _EXPLAINED:
@@ -211,8 +216,7 @@ class _Study:
         return errors
 
     def _choose_lines(self, error: float, by_experiment: bool) -> None:
-        shares = self.found.shares
-        totals = {line: sum(shares.get(x, 0) for x in xs) for line, xs in self.lines.items()}
+        totals = self._totals(self.found.shares)
         ranked = sorted(totals, key=lambda line: -totals[line])
         if by_experiment:
             chosen = self._needed(ranked, min(error, 1) / 10)

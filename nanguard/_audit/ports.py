@@ -34,11 +34,11 @@ class Port:
     @classmethod
     def of(cls, program: Program, call: tuple[Callable[..., Any], Inputs] | None) -> "Port":
         """A step that names float32 throughout ignores its arguments' dtypes, and shows nothing."""
-        if is_mostly_narrow(program):
+        if _is_mostly_narrow(program):
             return cls(program)
         with contextlib.suppress(CannotReplay):
             ported = call and reference.traced_in(*call, _halved).for_replay
-            if ported and (is_mostly_narrow(ported) or _returns_only_narrow(ported)):
+            if ported and (_is_mostly_narrow(ported) or _returns_only_narrow(ported)):
                 return cls(ported)
         return cls()
 
@@ -60,7 +60,7 @@ class Port:
         return [x for x in found if x not in limits]
 
 
-def is_mostly_narrow(program: Program) -> bool:
+def _is_mostly_narrow(program: Program) -> bool:
     """By its matmuls, if it has any: an optimiser in float32 may have more operations."""
     floats = [op for op in program.walk() if not op.programs and tagger.can_give_birth(op)]
     ops = [op for op in floats if op.record.family == "contraction"] or floats

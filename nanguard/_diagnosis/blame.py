@@ -14,7 +14,7 @@ from nanguard._diagnosis.explain import (
     trail,
 )
 from nanguard._diagnosis.explain.evidence import Evidence
-from nanguard._diagnosis.finding import Finding
+from nanguard._diagnosis.finding import INTERRUPTED_REASON, Finding
 from nanguard._diagnosis.fixes import catalogue
 from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.origin.locate import Locator
@@ -39,8 +39,6 @@ _ONLY_UNPROBED = Finding(
     hint=hints.ROUNDING,
 )
 
-INTERRUPTED = "diagnosis was interrupted"
-
 
 def blame(trial: Trial, targets: Targets, question: Question) -> Finding:
     """Find what made the targets bad."""
@@ -62,7 +60,7 @@ def blame(trial: Trial, targets: Targets, question: Question) -> Finding:
         raise CannotReplay(f"{error}{describe.focus(locator.search.focus)}") from None
     except KeyboardInterrupt:
         narrowed = describe.focus(locator.search.focus)
-        return Finding(reason=INTERRUPTED + narrowed, was_interrupted=True)
+        return Finding(reason=INTERRUPTED_REASON + narrowed, was_interrupted=True)
     if birth is None:
         return _ONLY_UNPROBED
     evidence = Evidence(replay, birth, recall)

@@ -8,6 +8,8 @@ from nanguard._diagnosis.fixes.fault import Fault
 from nanguard._diagnosis.origin.birth import Birth
 from nanguard.report import ArraySummary, Origin, TrailStep
 
+INTERRUPTED_REASON = "diagnosis was interrupted"
+
 
 @dataclasses.dataclass(frozen=True)
 class Finding:

@@ -27,7 +27,7 @@ from nanguard._diagnosis import (
 from nanguard._diagnosis.blame import blame
 from nanguard._diagnosis.explain import describe, facts
 from nanguard._diagnosis.explain.facts import Sentence, fact
-from nanguard._diagnosis.finding import Finding
+from nanguard._diagnosis.finding import INTERRUPTED_REASON, Finding
 from nanguard._diagnosis.fixes import catalogue, search
 from nanguard._diagnosis.origin.tagger import Question, Targets
 from nanguard._diagnosis.trial import NotReproducible, Trial
@@ -165,7 +165,7 @@ def _whatever_happens(find: Callable[[], Finding]) -> Finding:
         except CannotReplay as error:
             return Finding(reason=str(error))
         except KeyboardInterrupt:
-            return Finding(reason="diagnosis was interrupted", was_interrupted=True)
+            return Finding(reason=INTERRUPTED_REASON, was_interrupted=True)
     return Finding(reason=f"nanguard's replay failed with {search.reason}")
 
 

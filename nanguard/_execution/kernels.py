@@ -19,6 +19,8 @@ from nanguard._compat import jaxprs, jits, platforms
 from nanguard._execution import shortcuts
 from nanguard._program.ir import Atom, Op, Var
 
+HASTY = {"xla_backend_optimization_level": 0}  # for what takes longer to compile than to run
+
 _SMALL = 1 << 20  # elements; up to here, compiling well takes longer than running badly
 _FLAT_SIZES = (256, 4096, 65536)
 
@@ -113,7 +115,7 @@ def _function(op: Op) -> _Function:
 def _compiled(function: _Function, fn: Callable[..., Any]) -> Callable[..., Any]:
     # Compiled hastily, a function that saturates may miss its limit by a last bit.
     is_hasty = function.is_small and not function.op.record.limits
-    options = {"xla_backend_optimization_level": 0} if is_hasty else None
+    options = HASTY if is_hasty else None
     return jits.plain_jit(lambda *arrays: fn(function.op, *arrays), compiler_options=options)  # type: ignore[no-any-return]
 
 

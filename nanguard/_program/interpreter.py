@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from nanguard._arrays.predicates import is_inexact, is_key, is_on_device
+from nanguard._arrays.predicates import is_inexact, is_key, is_on_device, is_traced_float
 from nanguard._compat import jaxprs, jits
 from nanguard._program.ir import Atom, Branch, Const, Loop, Mapped, Op, Program, Var
 
@@ -249,10 +249,7 @@ class Interpreter:
 def evaluate(program: Program, values: Sequence[Any]) -> list[Any]:
     """Under `jit` or `vmap`, and under `grad` if the program was built `for_derivatives`."""
     if any(op.site.has_own_rule for op in program.walk()):
-        is_traced = (isinstance(x, jax.core.Tracer) and is_inexact(x) for x in values)
-        values = [
-            _not_differentiated(x) if flag else x for x, flag in zip(values, is_traced, strict=True)
-        ]
+        values = [_not_differentiated(x) if is_traced_float(x) else x for x in values]
     return [x.value for x in _Evaluator().run(program, [Tagged(value) for value in values])]
 
 

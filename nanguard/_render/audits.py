@@ -83,10 +83,9 @@ def _error(audit: Audit) -> str | None:
     if not audit._is_accurate:
         return f"{audit._worst} is off by {share(error)} from {reference}"
     how = f"are within {share(error)} of" if error else "equal"
-    zeros = _listed([path for path, x in audit.errors.items() if x > error] or [""], 1)
-    return f"the results {how} those in {reference}" + (
-        zeros and f", apart from {zeros}, about 0 there"
-    )
+    zeros = [path for path, x in audit.errors.items() if x > error]
+    exception = f", apart from {_listed(zeros, 1)}, about 0 there" if zeros else ""
+    return f"the results {how} those in {reference}{exception}"
 
 
 def _lost_updates(audit: Audit) -> str | None:

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nanguard._arrays import naming
+from nanguard._arrays.screening import Selection
 from nanguard._errors import UsageError, nearest
 from nanguard._options import Options
+from nanguard._program.trace import Trace
 from nanguard._roles import Roles
 
 _WANTED = {
@@ -47,6 +49,11 @@ def fitted(options: Options, roles: Roles) -> Options:
         elif found not in ([], [glob]):
             changes[option] = (*changes.get(option, getattr(options, option)), *found)
     return dataclasses.replace(options, **changes) if changes else options
+
+
+def selection_for(options: Options, trace: Trace) -> Selection:
+    """Which of the program's results are checked, and where Inf is legal."""
+    return fitted(options, Roles.of_trace(trace)).selection
 
 
 def misfits(options: Options, roles: Roles) -> list[Misfit]:

@@ -1,12 +1,12 @@
 """Follows the gradient of the distance to a hazard, and lands exactly on it."""
 
-import collections
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from nanguard._search.domain import Leaf, Point, differs, with_leaves
+from nanguard._search.edits import in_turn
 from nanguard._search.trials import Trials
 
 Direction = dict[Leaf, np.ndarray]
@@ -17,13 +17,11 @@ _MOST_STEPS = 60
 
 def descend(trials: Trials) -> None:
     """All hazards take turns, so that one that cannot be reached does not use up the calls."""
-    going = collections.deque(_towards(trials, hazard) for hazard in trials.open_hazards())
-    while going:
-        if next(descent := going.popleft(), False):
-            going.append(descent)
+    for _ in in_turn(_towards(trials, hazard) for hazard in trials.open_hazards()):
+        pass
 
 
-def _towards(trials: Trials, hazard: int) -> Iterator[bool]:
+def _towards(trials: Trials, hazard: int) -> Iterator[None]:
     """From the example; then from the nearest edit, which may have opened another branch."""
     site = trials.probe.sites.hazards[hazard].site
     starts: list[tuple[float, Point]] = [(trials.example.distances[hazard], {})]
@@ -49,7 +47,7 @@ def _towards(trials: Trials, hazard: int) -> Iterator[bool]:
                 break
             distance, point, place = found
             stride = factors[place] if place < len(factors) else stride
-            yield True
+            yield
 
 
 def _slopes(trials: Trials, point: Point, hazard: int) -> Direction:
@@ -57,7 +55,7 @@ def _slopes(trials: Trials, point: Point, hazard: int) -> Direction:
     inputs, free = trials.inputs_at(point), [x for x in trials.leaves if not x.is_whole]
     if not free:
         return {}
-    trials.spend(1)
+    trials.calls += min(trials.calls_left(), 1)
     found = trials.probe.slope(
         {x.position: inputs[x.position] for x in free}, inputs, np.int32(hazard)
     )

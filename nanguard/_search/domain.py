@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays.predicates import is_inexact
+from nanguard._arrays.statistics import largest_finite
 from nanguard._errors import UsageError
 
-REACH = 100  # times the example's largest magnitude
+_REACH = 100  # times the example's largest magnitude
 _DEPTH = 1e12  # what is so many times smaller is as good as 0, and no data holds it
 
 
@@ -40,7 +41,7 @@ class Leaf:
 
     @functools.cached_property
     def scale(self) -> float:
-        return _largest(self.example) or 1.0
+        return largest_finite(self.example) or 1.0
 
     def fitted(self, x: np.ndarray) -> np.ndarray | None:
         """The array of the domain that is most like `x`, or None. Written NaN and Inf stay."""
@@ -100,7 +101,7 @@ def leaf_for(
     finite = (np.abs(x) if np.iscomplexobj(x) else x)[np.isfinite(x)]
     low, high, is_whole = _default_bounds(finite, stored.dtype)
     if within is not None:
-        low, high = _given_bounds(within, _largest(x), stored.dtype)
+        low, high = _given_bounds(within, largest_finite(x), stored.dtype)
         is_whole = not is_inexact(stored)
         if ((finite < low) | (finite > high)).any():
             raise UsageError(
@@ -131,16 +132,16 @@ def _default_bounds(finite: np.ndarray, dtype: Any) -> tuple[float, float, bool]
 
 def _reach(largest: float, dtype: Any) -> float:
     if not jnp.issubdtype(dtype, jnp.inexact):
-        return REACH * largest or 1
+        return _REACH * largest or 1
     info = jnp.finfo(dtype)
-    reach = np.asarray(min(REACH * largest or 1, float(info.max)))
+    reach = np.asarray(min(_REACH * largest or 1, float(info.max)))
     rounded = reach.astype(info.dtype)
     return float(rounded if float(rounded) <= reach else np.nextafter(rounded, rounded * 0))
 
 
 def _given_bounds(within: tuple[float, float], largest: float, dtype: Any) -> tuple[float, float]:
     """As the dtype holds them. An open end goes as far as it would by default."""
-    reach = _reach(max(largest, _largest(np.array(within))), dtype)
+    reach = _reach(max(largest, largest_finite(np.array(within))), dtype)
     low, high = (x if np.isfinite(x) else np.copysign(reach, x) for x in within)
     if not jnp.issubdtype(dtype, jnp.inexact):
         least, most = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -164,7 +165,3 @@ def _wide(x: np.ndarray) -> np.ndarray:
     return x.astype(
         np.float32 if x.itemsize < 4 else np.promote_types(x.dtype, np.float32), copy=False
     )
-
-
-def _largest(x: np.ndarray) -> float:
-    return float(np.abs(x[np.isfinite(x)]).max(initial=0))

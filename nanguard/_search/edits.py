@@ -73,9 +73,9 @@ def points(leaves: Sequence[Leaf], random: np.random.Generator) -> Iterator[Poin
     """Each edit by itself, the plainest first, and between those several at once. None repeats."""
     by_argument = itertools.groupby(leaves, lambda leaf: naming.prefixes(leaf.path)[0])
     groups = [list(group) for _, group in by_argument]
-    alone = _in_turn(_in_turn(_edits_of(x, leaves, random) for x in group) for group in groups)
+    alone = in_turn(in_turn(_edits_of(x, leaves, random) for x in group) for group in groups)
     seen, repeats = {hash(())}, 0
-    for edits in _in_turn([([x] for x in alone), _together(groups, random)]):
+    for edits in in_turn([([x] for x in alone), _together(groups, random)]):
         point = _applied(edits) or {}
         if (key := hash(tuple((x.path, y.tobytes()) for x, y in point.items()))) not in seen:
             seen.add(key)
@@ -140,7 +140,7 @@ def _applied(edits: Iterable[_Edit]) -> Point | None:
     return with_leaves({}, arrays)
 
 
-def _in_turn(iterables: Iterable[Iterable[_T]]) -> Iterator[_T]:
+def in_turn(iterables: Iterable[Iterable[_T]]) -> Iterator[_T]:
     """One from each, and round again."""
     going = [iter(x) for x in iterables]
     while going:

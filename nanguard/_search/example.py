@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nanguard._arrays import naming
-from nanguard._arrays.predicates import is_deleted, is_key
+from nanguard._arrays.predicates import is_deleted, is_key, placed_like
 from nanguard._errors import CannotReplay, Inputs, UsageError, nearest
 from nanguard._program import capture
 from nanguard._program.trace import Trace
@@ -90,9 +90,7 @@ def _like(original: Any, x: np.ndarray) -> Any:
         return type(original)(x)
     if original.weak_type and not x.ndim:  # type: ignore[attr-defined]
         return jnp.asarray(x.astype(original.dtype).item())
-    return jax.device_put(
-        x.astype(original.dtype), original.sharding if original.committed else None
-    )
+    return jax.device_put(placed_like(original, x.astype(original.dtype)))
 
 
 def _globs(fixed: Any) -> list[str]:

@@ -1,6 +1,5 @@
 """Where a program can fail, by what the primitives' records say."""
 
-import collections
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -54,7 +53,7 @@ class Sites:
     def __init__(self, program: Program) -> None:
         numbers, hazards = dict[object, int](), dict[Hazard, int]()
         self.of: dict[Op, int] = {}
-        self.hazards_at: dict[Op, list[int]] = collections.defaultdict(list)
+        self.hazards_at: dict[Op, list[int]] = {}
         for op in filter(_is_site, program.walk()):
             site = self.of[op] = numbers.setdefault(
                 (op.site.calls, op.name, op.backward), len(numbers)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from nanguard._arrays.predicates import is_inexact
+from nanguard._arrays.predicates import is_inexact, is_traced_float
 from nanguard._arrays.screening import Selection
 from nanguard._compat import jits, platforms
+from nanguard._execution import kernels
 from nanguard._program.interpreter import Interpreter, Progress, Tagged
 from nanguard._program.ir import Loop, Op
 from nanguard._program.trace import Trace
@@ -111,7 +112,7 @@ class _DifferentiableMeter(_Meter):
             return inputs
         if op in self.sites.of:
             inputs = [
-                Tagged(_finite_cotangent(x.value)) if _is_traced_float(x.value) else x
+                Tagged(_finite_cotangent(x.value)) if is_traced_float(x.value) else x
                 for x in inputs
             ]
         return super().primitive(op, inputs)
@@ -130,10 +131,6 @@ class _DifferentiableMeter(_Meter):
         return progress
 
 
-def _is_traced_float(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) and is_inexact(x)
-
-
 @jax.custom_vjp
 def _finite_cotangent(x: Any) -> Any:
     return x
@@ -147,7 +144,7 @@ class Probe:
         self.trace, self.selection, self.sites = trace, selection, Sites(trace.for_replay)
         sizes = (getattr(x.aval, "size", 0) for op in trace.for_replay.walk() for x in op.outputs)
         is_hasty = max(sizes, default=0) <= _SMALL and platforms.of_replay() == "cpu"
-        options = {"xla_backend_optimization_level": 0} if is_hasty else None
+        options = kernels.HASTY if is_hasty else None
         self.read = jits.plain_jit(self._read)
         self.slope = jits.plain_jit(jax.grad(self._log_distance), compiler_options=options)
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from nanguard._arrays.predicates import placed_like
 from nanguard._execution import kernels
 from nanguard._program.interpreter import ENDLESS
 from nanguard._search import changes
@@ -53,19 +54,18 @@ class Trials:
 
     def run(self, points: Iterable[Point]) -> list[Reading]:
         """The device works through the batch while the host sends the next arguments."""
-        points = list(points)[: self.spend(0)]
-        self.spend(len(points))
+        points = list(points)[: self.calls_left()]
+        self.calls += len(points)
         readings = self.read(points)
         for point, reading in zip(points, readings, strict=True):
             self._note(point, reading)
         self._on_batch(self)
         return readings
 
-    def spend(self, calls: int) -> int:
-        """Gives how many were left."""
+    def calls_left(self) -> int:
+        """Raises `OutOfCalls` if there are none."""
         if (left := self.most_calls - self.calls) <= 0:
             raise OutOfCalls
-        self.calls += calls
         return left
 
     def read(self, points: Iterable[Point]) -> list[Reading]:
@@ -80,7 +80,7 @@ class Trials:
         for leaf, x in point.items():
             original, x = inputs[leaf.position], np.asarray(x, leaf.stored.dtype)
             if isinstance(original, jax.Array):
-                x = jax.device_put(x, original.sharding if original.committed else None)
+                x = jax.device_put(placed_like(original, x))
             inputs[leaf.position] = x
         return inputs
 

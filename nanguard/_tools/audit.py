@@ -12,16 +12,14 @@ from nanguard._audit.meter import Meter
 from nanguard._audit.places import Places
 from nanguard._audit.ports import Port
 from nanguard._audit.result import Audit
-from nanguard._compat import jits
 from nanguard._errors import CannotReplay, UsageError
 from nanguard._execution import retype
 from nanguard._execution.budget import Budget
 from nanguard._execution.executor import Session
 from nanguard._program import capture
-from nanguard._roles import Roles
 from nanguard._runners import fitting
 from nanguard._trouble import hides_frames
-from nanguard._watch import api
+from nanguard._watch import api, one_call
 from nanguard._watch.wrapper import bare
 
 
@@ -36,10 +34,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
         >>> audit = nanguard.audit(loss, bfloat16_weights, batch)
         >>> audit.errors, [line.source for line in audit.widen], audit.errors_if_widened
     """
-    if not jits.is_top_level():
-        raise UsageError("audit runs the function. Call it outside jit, grad and vmap.")
-    if not callable(fn):
-        raise UsageError(f"audit needs a function, and got {type(fn).__name__}.")
+    one_call.require_runnable("audit", fn)
     options, call = api.options_of(fn), (bare(fn), (args, kwargs))
     with undisturbed():
         try:
@@ -48,7 +43,7 @@ def audit(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Audit:
             meter = Meter(Session(Budget(math.inf)), Places(trace))
         except CannotReplay as error:
             raise UsageError(f"Cannot audit {options.name}: {error}.") from error
-        selection = fitting.fitted(options, Roles.of_trace(trace)).selection
+        selection = fitting.selection_for(options, trace)
         leaves = [leaf for _, leaf in capture.traced_inputs(fn, (args, kwargs))]
         inputs, results = list(map(jnp.asarray, trace.input_values(leaves))), dict[int, Any]()
         meter.stream(inputs, lambda i, x: trace.output_paths[i] and results.update({i: x}))

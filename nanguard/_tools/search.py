@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 
 from nanguard._arrays.screening import undisturbed
-from nanguard._compat import jits
-from nanguard._diagnosis import blame
+from nanguard._diagnosis.finding import INTERRUPTED_REASON
 from nanguard._errors import CannotReplay, UsageError
-from nanguard._roles import Roles
 from nanguard._runners import fitting
 from nanguard._search import changes, descent, edits
 from nanguard._search.domain import Point
@@ -79,7 +77,7 @@ def find_failures(
         >>> for witness in nanguard.find_failures(jax.grad(loss), (params, batch), fixed="params"):
         ...     print(witness.change, witness.report.origin.source)
     """
-    search = Search(fn, args, kwargs, within=within, fixed=fixed, max_calls=max_calls, seed=seed)
+    search = Search(fn, args, kwargs, within, fixed, max_calls, seed)
     found: list[Witness] = []
     try:
         for witness in search.witnesses():
@@ -92,16 +90,10 @@ def find_failures(
 
 
 class Search:
+    """For the options, see `find_failures`."""
+
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        within: Bounds | None = None,
-        fixed: str | Sequence[str] = (),
-        max_calls: int = 2000,
-        seed: int = 0,
+        self, fn: Any, args: Any, kwargs: Any, within: Any, fixed: Any, max_calls: int, seed: int
     ) -> None:
         _check(fn, args, kwargs, max_calls, seed)
         self.fn, self.max_calls, self.random = fn, max_calls, np.random.default_rng(seed)
@@ -111,8 +103,8 @@ class Search:
                 self.example = Example(bare(fn), (tuple(args), dict(kwargs or {})), within, fixed)
         except CannotReplay as error:
             raise UsageError(f"Cannot search {self.name}: {error}.") from error
-        selection = fitting.fitted(options, Roles.of_trace(self.example.trace)).selection
         trace = self.example.trace
+        selection = fitting.selection_for(options, trace)
         if not selection.select(trace.visible([x.aval for x in trace.for_replay.outputs])):
             raise UsageError(f"{self.name} returns no floats to check. Have it return its results.")
         self.probe = Probe(trace, selection)
@@ -147,7 +139,9 @@ class Search:
         points = edits.points(trials.leaves, self.random)
 
         def run_edits() -> None:
-            while batch := list(itertools.islice(points, min(trials.batch_size, trials.spend(0)))):
+            while batch := list(
+                itertools.islice(points, min(trials.batch_size, trials.calls_left()))
+            ):
                 trials.run(batch)
 
         def run_descents() -> None:
@@ -174,18 +168,19 @@ class Search:
 
     def _witness(self, point: Point) -> Witness | None:
         """None if the real function is finite there, or a check of its own refuses the call."""
-        (args, kwargs), report = one_call.copied(self.example.arguments_at(point)), None
+        (args, kwargs), report = self.example.arguments_at(point), None
         with Contained(expected=Exception):
             report = api.diagnose(self.fn, *args, **kwargs)
         if report is None or (report.verdict == "assertion" and point):
             return None
-        if (report.reason or "").startswith(blame.INTERRUPTED):
+        if (report.reason or "").startswith(INTERRUPTED_REASON):
             raise KeyboardInterrupt
         if report.fix_status and not api.options_of(self.fn).find_fixes:
             how_to_ask = "To get a diff, call `nanguard.find_fixes` on these arguments."
             report = dataclasses.replace(report, fix_status=how_to_ask)
         with undisturbed():
             change = changes.in_words(point, self.example.leaves)
+        args, kwargs = one_call.copied((args, kwargs))  # the witness may be donated
         return Witness(args=args, kwargs=kwargs, report=report, change=change)
 
 
@@ -199,10 +194,7 @@ def _origin(report: Report) -> object:
 
 
 def _check(fn: object, args: object, kwargs: object, max_calls: object, seed: object) -> None:
-    if not jits.is_top_level():
-        raise UsageError("find_failures runs the function. Call it outside jit, grad and vmap.")
-    if not callable(fn):
-        raise UsageError(f"find_failures needs a function, and got {type(fn).__name__}.")
+    one_call.require_runnable("find_failures", fn)
     if not isinstance(args, tuple | list):
         raise UsageError(
             f"args must be a tuple of the function's arguments, and is {type(args).__name__}. "

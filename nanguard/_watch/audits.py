@@ -15,7 +15,6 @@ from nanguard._execution.budget import Budget
 from nanguard._execution.executor import Session
 from nanguard._options import Options
 from nanguard._render import audits, text
-from nanguard._roles import Roles
 from nanguard._runners import fitting
 from nanguard._runners.call import Preview
 from nanguard._trouble import Contained
@@ -37,7 +36,7 @@ class Auditor:
                 return None
             if self._places is None or self._places.trace is not trace:
                 self._places, self._loops = Places(trace), {}
-            selection, bad = fitting.fitted(options, Roles.of_trace(trace)).selection, list[Any]()
+            selection, bad = fitting.selection_for(options, trace), list[Any]()
             meter = Meter(Session(Budget(options.diagnose_timeout), self._loops), self._places)
 
             def screen(position: int, result: Any) -> None:

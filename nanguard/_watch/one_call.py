@@ -9,13 +9,22 @@ import jax.numpy as jnp
 
 from nanguard._arrays import naming
 from nanguard._arrays.predicates import copy_of
-from nanguard._errors import Inputs, NumericalInstabilityException
+from nanguard._compat import jits
+from nanguard._errors import Inputs, NumericalInstabilityException, UsageError
 from nanguard._events import emitting
 from nanguard._frameworks import nnx
 from nanguard._inline import pending
 from nanguard._options import Options
 from nanguard._watch.guard import Guard
 from nanguard.report import Report
+
+
+def require_runnable(asker: str, fn: object) -> None:
+    """For a tool that runs the function on real values."""
+    if not jits.is_top_level():
+        raise UsageError(f"{asker} runs the function. Call it outside jit, grad and vmap.")
+    if not callable(fn):
+        raise UsageError(f"{asker} needs a function, and got {type(fn).__name__}.")
 
 
 def report_of(fn: Callable[..., Any], options: Options, arguments: Inputs) -> Report | None:

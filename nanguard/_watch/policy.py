@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from nanguard import _signals
 from nanguard._bundle import writer
 from nanguard._diagnosis import investigate
+from nanguard._diagnosis.finding import INTERRUPTED_REASON
 from nanguard._errors import Inputs, NumericalInstabilityException
 from nanguard._events import delivery
 from nanguard._events.logs import is_terminal
@@ -77,9 +78,7 @@ class Policy:
         try:
             return investigate.diagnose(failure, past, options)
         except BaseException:  # a signal's handler has raised, or is ending the process
-            self._log(
-                case, investigate.undiagnosed(failure, past, "diagnosis was interrupted"), None
-            )
+            self._log(case, investigate.undiagnosed(failure, past, INTERRUPTED_REASON), None)
             delivery.flush()
             raise
 

@@ -11,12 +11,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nanguard._arrays.predicates import is_inexact
+from nanguard._arrays.predicates import is_inexact, placed_like
 from nanguard._arrays.screening import Selection
+from nanguard._arrays.statistics import largest_finite
 from nanguard._errors import Inputs
 from nanguard._execution import bounded, reference, retype
 from nanguard._execution.budget import Budget
@@ -128,17 +128,17 @@ class Judge:
                 noise *= (
                     generator.choice((-1, 1), array.shape) if sign == "any" else int(f"{sign}1")
                 )
-                largest = np.abs(array[np.isfinite(array)]).max(initial=0)
+                largest = largest_finite(array)
                 scale = np.where(array == 0, min(largest, 1) or 1, np.abs(array))
                 with np.errstate(all="ignore"):
-                    x = _placed_like(
+                    x = placed_like(
                         x,
                         (factor * (array + size * scale * noise)).astype(
                             array.dtype if wide else x.dtype
                         ),
                     )
             elif masks and not wide and getattr(x, "dtype", None) == np.bool_:
-                x = _placed_like(x, np.ones(x.shape, bool))
+                x = placed_like(x, np.ones(x.shape, bool))
             moved.append(x)
         return moved
 
@@ -195,7 +195,7 @@ class Judge:
         """The share of a result that is rounding even when all is well, as a gradient of 0 is."""
         pairs = zip(self.neighbours, self._neighbours_truths, strict=True)
         shares = [
-            _gap(found[path], true[path]) / (_size(true[path]) + 1e-30)
+            _gap(found[path], true[path]) / (largest_finite(true[path]) + 1e-30)
             for (_, found), true in pairs
             if true
         ]
@@ -209,11 +209,11 @@ class Judge:
     def _are_near(
         self, path: str, found: np.ndarray, wanted: np.ndarray, tolerance: float, doubt: float = 0
     ) -> np.ndarray:
-        slack = max(tolerance, 8 * self._eps[path]) * _size(wanted) + doubt + 1e-6
+        slack = max(tolerance, 8 * self._eps[path]) * largest_finite(wanted) + doubt + 1e-6
         with np.errstate(all="ignore"):
             near = (np.abs(found - wanted) <= slack) | (found == wanted)
             if not near[np.isfinite(wanted)].all():
-                near |= np.abs(found - wanted) <= self._noise(path) * _size(wanted)
+                near |= np.abs(found - wanted) <= self._noise(path) * largest_finite(wanted)
         return near
 
     @functools.cached_property
@@ -239,7 +239,7 @@ class Judge:
         verdict.is_confirmed = verdict.is_true or bool(self.neighbours)
         for _, before in self.neighbours[:1]:
             verdict.distance = sum(
-                _gap(x, before[p]) / (_size(before[p]) + 1e-30) for p, x in found.items()
+                _gap(x, before[p]) / (largest_finite(before[p]) + 1e-30) for p, x in found.items()
             )
         return verdict
 
@@ -291,7 +291,9 @@ def _limit(rings: list[list[np.ndarray]]) -> Limit | None:
         and spreads[last + 1] < 3 * spreads[last]
         and spreads[last] > spreads[0] / 30
     )
-    if spreads[last] <= 1e-6 * _size(value) or (spreads[last] < spreads[0] / 5 and not is_plateau):
+    if spreads[last] <= 1e-6 * largest_finite(value) or (
+        spreads[last] < spreads[0] / 5 and not is_plateau
+    ):
         return Limit(value, 2 * spreads[last])
     return None
 
@@ -303,11 +305,6 @@ def _is_mask(x: Any) -> bool:
     return bool(((array == 0) | (array == 1)).all() and array.any() and not array.all())
 
 
-def _placed_like(original: Any, array: np.ndarray) -> Any:
-    is_spread = isinstance(original, jax.Array) and original.committed
-    return jax.device_put(array, original.sharding) if is_spread else array
-
-
 def _sample(leaf: Any) -> np.ndarray:
     flat = np.asarray(leaf).ravel()
     if flat.size > _MOST_ELEMENTS:
@@ -315,13 +312,9 @@ def _sample(leaf: Any) -> np.ndarray:
     return np.asarray(retype.FLOAT64.cast(flat))
 
 
-def _size(x: np.ndarray) -> float:
-    return float(np.abs(x[np.isfinite(x)]).max(initial=0))
-
-
 def _gap(x: np.ndarray, y: np.ndarray) -> float:
     with np.errstate(all="ignore"):
-        return _size(x - y)
+        return largest_finite(x - y)
 
 
 def _difference(path: str, found: np.ndarray, wanted: np.ndarray, name: str) -> str:
